@@ -1,0 +1,11 @@
+"""tensorkiln compiles neural networks to machine code for this computer, and runs them.
+
+The names exported here are the public interface. The subpackages, but for `compat`, are private.
+"""
+
+from tensorkiln._loading import load
+from tensorkiln._model import Model, State
+from tensorkiln.errors import Error, InputError, ModelError, UnsupportedError
+
+__all__ = ["Error", "InputError", "Model", "ModelError", "State", "UnsupportedError", "load"]
+__version__ = "0.1.0"

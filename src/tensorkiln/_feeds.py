@@ -1,0 +1,77 @@
+"""Checks what a caller feeds to a model against the model's inputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.errors import InputError
+from tensorkiln.ir.program import Port
+from tensorkiln.ir.symbols import LARGEST_EXTENT
+from tensorkiln.ir.types import STRING, Array
+
+
+def accept_feeds(ports: Sequence[Port], feeds: Mapping[str, Any]) -> list[Any]:
+    """The inputs in the ports' order."""
+    names = [port.name for port in ports]
+    expected = f"the model takes {', '.join(map(repr, names)) or 'no inputs'}"
+    if not isinstance(feeds, Mapping):
+        raise InputError(f"the inputs come as a dict from name to array, not as {type(feeds).__name__}: {expected}")
+    if unknown := [name for name in feeds if name not in names]:
+        raise InputError(f"there is no input {', '.join(map(repr, unknown))}: {expected}")
+    if missing := [port.name for port in ports if port.name not in feeds and not port.kind.startswith("optional")]:
+        raise InputError(f"the input {', '.join(map(repr, missing))} is missing: {expected}")
+    return [_accept(port, feeds.get(port.name)) for port in ports]
+
+
+def _accept(port: Port, given: Any) -> Any:
+    if given is None and port.kind.startswith("optional"):
+        return None
+    if not port.kind.endswith("sequence"):
+        return _accept_tensor(port, given)
+    if not isinstance(given, list | tuple):
+        raise InputError(f"input {port.name!r} is a {type(given).__name__}, where a list of arrays is expected")
+    return [_accept_tensor(port, item) for item in given]
+
+
+def _accept_tensor(port: Port, given: Any) -> Array:
+    assert port.dtype is not None
+    try:
+        array = np.asarray(given)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"input {port.name!r} is not an array: {error}") from None
+    if port.dtype == STRING and array.dtype.kind in "OSUT":
+        array = _strings(port, array)
+    elif isinstance(given, list | tuple | int | float) and not isinstance(given, np.generic):
+        array = _literal(array, port.dtype)
+    elif not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype != port.dtype:
+        raise InputError(f"input {port.name!r} has dtype {array.dtype}, where {port.dtype} is expected")
+    if port.shape is not None:
+        pairs = list(zip(port.shape, array.shape, strict=False))
+        fixed = port.kind == "tensor" and any(isinstance(size, int) and size != extent for size, extent in pairs)
+        if fixed or array.ndim != len(port.shape):
+            shape = f"({', '.join(map(str, port.shape))})"
+            raise InputError(f"input {port.name!r} has shape {array.shape}, where {shape} is expected")
+    if max(array.shape, default=0) > LARGEST_EXTENT:
+        raise InputError(f"input {port.name!r} has shape {array.shape}; an axis holds at most {LARGEST_EXTENT}")
+    return array
+
+
+def _literal(array: Array, dtype: np.dtype[Any]) -> Array:
+    """Python's numbers have no width: they take the input's type, if that keeps them."""
+    if array.dtype.kind not in "biuf" or dtype == STRING:
+        return array
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+    return converted if dtype.kind == "f" or np.array_equal(converted, array) else array
+
+
+def _strings(port: Port, array: Array) -> Array:
+    items = [
+        item.decode(errors="surrogateescape") if isinstance(item, bytes) else item for item in array.ravel().tolist()
+    ]
+    if not all(isinstance(item, str) for item in items):
+        raise InputError(f"input {port.name!r} holds objects that are not strings")
+    return np.array(items, object).reshape(array.shape)

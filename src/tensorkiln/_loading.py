@@ -1,0 +1,90 @@
+"""`load`, and what its options mean."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tensorkiln import formats
+from tensorkiln._model import Model
+from tensorkiln.backends import Backend
+from tensorkiln.backends.reference import ReferenceBackend
+from tensorkiln.errors import InputError, ModelError, UnsupportedError
+from tensorkiln.formats.source import Location, Source
+from tensorkiln.ir.program import Port, Program
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def load(
+    source: Location,
+    backend: str = "cpu",
+    threads: int | None = None,
+    shapes: Shapes | None = None,
+    precision: str = "f32",
+    target: str | None = None,
+    outputs: Sequence[str] | None = None,
+) -> Model:
+    """Reads a model and compiles it.
+
+    Args:
+        source: a path, the file's bytes, or "hf://owner/repo/file".
+        backend: "cpu" for machine code, or "reference" for NumPy.
+        threads: by default, the CPUs that this process may use.
+        shapes: fixes the open dimensions of inputs, by name.
+        precision: "f32".
+        target: the instruction set, such as "avx2"; by default, this CPU's.
+        outputs: any tensors of the model, by their names in the file, in place of its own outputs.
+    """
+    chosen = choose_backend(backend, threads, precision, target)
+    return Model(read_program(source, shapes, outputs), chosen)
+
+
+def choose_backend(name: str, threads: int | None, precision: str, target: str | None) -> Backend:
+    if threads is not None and (not hasattr(threads, "__index__") or threads < 1):
+        raise UnsupportedError(f"threads={threads!r}: it must be a positive integer")
+    if precision != "f32":
+        raise UnsupportedError(f"precision={precision!r}: it must be 'f32'")
+    if name == "reference":
+        return ReferenceBackend()
+    if name == "cpu":
+        from tensorkiln.backends.cpu.backend import CpuBackend  # loads LLVM
+
+        return CpuBackend(target, None if threads is None else operator.index(threads))
+    raise UnsupportedError(f"backend={name!r}: it must be 'cpu' or 'reference'")
+
+
+def read_program(source: Location, shapes: Shapes | None = None, outputs: Sequence[str] | None = None) -> Program:
+    program = formats.read(Source(source))
+    if shapes:
+        names = [port.name for port in program.inputs]
+        if unknown := [name for name in shapes if name not in names]:
+            raise InputError(f"shapes= names {unknown[0]!r}, but the model's inputs are {', '.join(map(repr, names))}")
+        program.inputs = [_fixed(port, shapes[port.name]) if port.name in shapes else port for port in program.inputs]
+    if outputs is not None:
+        _choose_outputs(program, [outputs] if isinstance(outputs, str) else list(outputs))
+    program.graph.remove_dead_nodes()
+    return program
+
+
+def _fixed(port: Port, sizes: Sequence[int]) -> Port:
+    try:
+        shape = tuple(map(operator.index, sizes))
+    except TypeError:
+        raise InputError(f"shapes= gives input {port.name!r} the shape {sizes!r}, which is not of integers") from None
+    declared = shape if port.shape is None else port.shape
+    differs = any(isinstance(size, int) and size != given for size, given in zip(declared, shape, strict=False))
+    if differs or len(declared) != len(shape) or min(shape, default=0) < 0:
+        raise InputError(f"shapes= gives input {port.name!r} the shape {shape}, where {declared} is expected")
+    return replace(port, shape=shape)
+
+
+def _choose_outputs(program: Program, names: list[str]) -> None:
+    if unknown := [name for name in names if name not in program.tensors]:
+        raise ModelError(f"outputs= names {', '.join(map(repr, unknown))}, which the model does not have")
+    if not names:
+        raise ModelError("outputs= names no tensor")
+    declared = {port.name: port for port in (*program.inputs, *program.outputs)}
+    program.outputs = [declared.get(name, Port(name, None, None)) for name in names]
+    program.graph.set_outputs([program.tensors[name] for name in names])

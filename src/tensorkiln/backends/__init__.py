@@ -1,0 +1,35 @@
+"""Backends turn a graph of core operators into something that runs. Private."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from tensorkiln.ir.graph import Graph
+from tensorkiln.ir.interpreter import Bindings, BrokenGuardError
+from tensorkiln.ir.symbols import Symbol, as_atom
+from tensorkiln.ir.types import TensorType, Type
+
+
+class Executable(Protocol):
+    fallbacks: frozenset[str]
+
+    def run(self, arrays: Sequence[Any]) -> list[Any]:
+        """Raises `BrokenGuardError` for inputs that need another variant. The results belong to the caller."""
+
+
+class Backend(Protocol):
+    def compile(self, graph: Graph) -> Executable:
+        """May change the graph. What it returns holds no view of the graph's constants."""
+
+
+def bind_inputs(types: Sequence[Type], arrays: Sequence[Any]) -> Bindings:
+    """The inputs' symbols. The element types and the fixed dimensions have been checked."""
+    bindings: Bindings = {}
+    for type, array in zip(types, arrays, strict=True):
+        if not isinstance(type, TensorType):
+            continue
+        if type.rank != array.ndim:
+            raise BrokenGuardError("an input's rank changes")
+        for size, extent in zip(type.shape, array.shape, strict=True):
+            if isinstance(symbol := as_atom(size), Symbol) and bindings.setdefault(symbol, extent) != extent:
+                raise BrokenGuardError("dimensions of one name differ")
+    return bindings

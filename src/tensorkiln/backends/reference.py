@@ -1,0 +1,31 @@
+"""The reference backend: the operators' NumPy meanings, run in order, on the graph as it was imported."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.backends import bind_inputs
+from tensorkiln.ir.graph import Graph
+from tensorkiln.ir.interpreter import run_graph
+
+
+class ReferenceExecutable:
+    fallbacks: frozenset[str] = frozenset()
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def run(self, arrays: Sequence[Any]) -> list[Any]:
+        bindings = bind_inputs([value.type for value in self._graph.inputs], arrays)
+        results = run_graph(self._graph, arrays, bindings)
+        return [np.array(item, order="C") if isinstance(item, np.ndarray) else copy.deepcopy(item) for item in results]
+
+
+class ReferenceBackend:
+    def compile(self, graph: Graph) -> ReferenceExecutable:
+        for value in {value for node in [*graph.walk(), graph.end] for value in node.inputs}:
+            if value.constant is not None:
+                value.constant = value.constant.copy()
+        return ReferenceExecutable(graph)

@@ -1,0 +1,218 @@
+"""Rearranging tensors, with symbolic sizes throughout."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from tensorkiln.compose.basics import Sizes, apply, axes_of, axis_of, minimum, require, tensor, where
+from tensorkiln.compose.building import builder
+from tensorkiln.errors import ModelError
+from tensorkiln.ir import symbols
+from tensorkiln.ir.graph import Operand, Value
+from tensorkiln.ir.symbols import LARGEST_EXTENT, Shape, Size
+from tensorkiln.ir.types import STRING, DType
+from tensorkiln.ops.indexing import Gather
+from tensorkiln.ops.movement import Concat, Expand, Pad, PadMode, Reshape, Slice, Transpose, replace_axis
+from tensorkiln.ops.sizes import Iota
+
+
+def reshape(x: Value, shape: Sequence[Size]) -> Value:
+    """One size may be -1, now or at run time: it takes what the others leave."""
+    shape = list(shape)
+    if shape.count(-1) > 1:
+        raise ModelError("only one size of a new shape may be -1")
+    if -1 in shape:
+        axis = shape.index(-1)
+        others = symbols.product(shape[:axis] + shape[axis + 1 :])
+        shape[axis] = symbols.quotient(x.tensor.count, others)
+    elif any(symbols.lower_bound(size) < 0 for size in shape):
+        shape = _resolve_at_run_time(x, shape)
+    return x if tuple(shape) == x.shape else apply(Reshape(tuple(shape)), x)
+
+
+def _resolve_at_run_time(x: Value, shape: list[Size]) -> list[Size]:
+    """An extent is seldom negative, whatever its bounds allow, so one guard keeps the sizes plain."""
+    for axis, size in enumerate(shape):
+        if builder().decide(symbols.less(size, 0), likely=False):
+            require(symbols.equal(size, -1), "the size {} is negative", size)
+            others = symbols.product(shape[:axis] + shape[axis + 1 :])
+            return [*shape[:axis], symbols.quotient(x.tensor.count, others), *shape[axis + 1 :]]
+    return shape
+
+
+def unsqueeze(x: Value, axes: Sizes) -> Value:
+    positions = builder().sizes_of(axes) if isinstance(axes, Value) else axes
+    rank = x.rank + (len(positions) if isinstance(positions, Sequence) else 1)
+    new, old = set(axes_of(rank, positions)), iter(x.shape)
+    if len(new) != rank - x.rank:
+        raise ModelError("an axis is named twice")
+    return apply(Reshape(tuple(1 if axis in new else next(old) for axis in range(rank))), x)
+
+
+def squeeze(x: Value, axes: Sizes) -> Value:
+    dropped = axes_of(x, axes)
+    for axis in dropped:
+        require(symbols.equal(x.shape[axis], 1), "an axis of size {} cannot be squeezed", x.shape[axis])
+    return apply(Reshape(tuple(size for axis, size in enumerate(x.shape) if axis not in dropped)), x) if dropped else x
+
+
+def flatten(x: Value, axis: int) -> Value:
+    """A matrix whose rows are the axes before `axis`."""
+    return apply(Reshape((symbols.product(x.shape[:axis]), symbols.product(x.shape[axis:]))), x)
+
+
+def along(x: Value, axis: int, rank: int) -> Value:
+    """A vector shaped to broadcast along one axis of a tensor of that rank."""
+    return apply(Reshape(replace_axis((1,) * rank, axis % rank, x.tensor.count)), x)
+
+
+def transpose(x: Value, permutation: Sequence[int]) -> Value:
+    return x if list(permutation) == list(range(x.rank)) else apply(Transpose(tuple(permutation)), x)
+
+
+def move_axis(x: Value, source: int, destination: int) -> Value:
+    order = list(range(x.rank))
+    order.insert(axis_of(x, destination), order.pop(axis_of(x, source)))
+    return transpose(x, order)
+
+
+def channels_last(x: Value) -> Value:
+    return move_axis(x, 1, -1)
+
+
+def channels_first(x: Value) -> Value:
+    return move_axis(x, -1, 1)
+
+
+def expand(x: Value, shape: Sequence[Size]) -> Value:
+    """Broadcasts `x` and `shape` together."""
+    rank = max(x.rank, len(shape))
+    if x.rank < rank:
+        x = apply(Reshape((1,) * (rank - x.rank) + x.shape), x)
+    target = []
+    for axis, size in enumerate((1,) * (rank - len(shape)) + tuple(shape)):
+        target.append(builder().broadcast_size(x.shape[axis], size))
+        x = builder().repeatable(x, axis, target[-1])
+    return x if tuple(target) == x.shape else apply(Expand(tuple(target)), x)
+
+
+def full(shape: Sequence[Size], fill: Operand, dtype: DType | None = None) -> Value:
+    return expand(reshape(tensor(fill, dtype), ()), shape)
+
+
+def iota(count: Size) -> Value:
+    return apply(Iota(count))
+
+
+def concat(values: Sequence[Value], axis: int) -> Value:
+    return values[0] if len(values) == 1 else apply(Concat(axis_of(values[0], axis)), *values)
+
+
+def stack(values: Sequence[Value], axis: int) -> Value:
+    return concat([unsqueeze(value, axis) for value in values], axis)
+
+
+def take_ranges(x: Value, ranges: Mapping[int, tuple[Size, Size, Size]]) -> Value:
+    """For each axis named, (start, step, count), which the caller keeps within the tensor."""
+    ranges = {axis_of(x, axis): range_ for axis, range_ in ranges.items()}
+    whole = [(0, 1, size) for size in x.shape]
+    chosen = [ranges.get(axis, all_of_it) for axis, all_of_it in enumerate(whole)]
+    return x if chosen == whole else apply(Slice(*zip(*chosen, strict=True)), x)
+
+
+def narrow(x: Value, axis: int, start: Size, count: Size) -> Value:
+    """`count` elements from `start`, which the caller keeps within the tensor."""
+    return take_ranges(x, {axis: (start, 1, count)})
+
+
+def pick(x: Value, axis: int, position: Size) -> Value:
+    """One position of an axis, without that axis. The caller keeps it within the tensor."""
+    return squeeze(narrow(x, axis, position, 1), axis)
+
+
+def flip(x: Value, axis: int) -> Value:
+    return take_ranges(x, {axis: (symbols.maximum(x.shape[axis] - 1, 0), -1, x.shape[axis])})
+
+
+def split(x: Value, axis: int, counts: Sequence[Size]) -> list[Value]:
+    builder().equal(sum(counts), x.shape[axis], "the sum of the parts and the size that is split")
+    parts = []
+    start: Size = 0
+    for count in counts:
+        require(symbols.less_equal(0, count), "the size {} is negative", count)
+        parts.append(narrow(x, axis, start, count))
+        start = start + count
+    return parts
+
+
+def slice_range(extent: Size, start: Size, stop: Size, step: Size) -> tuple[Size, Size, Size]:
+    """(start, step, count) of a slice whose ends count from the back if negative, and are clamped."""
+    require(1 - symbols.equal(step, 0), "the step of a slice is zero")
+
+    def position(end: Size, lowest: int, highest: Size) -> Size:
+        if isinstance(end, int) and abs(end) >= LARGEST_EXTENT:
+            return highest if end > 0 else lowest
+        if builder().loop_indices or isinstance(extent, int):
+            return symbols.clamp(end + symbols.less(end, 0) * extent, lowest, highest)
+        if builder().decide(symbols.less(end, 0), likely=False):
+            return symbols.minimum(symbols.maximum(end + extent, lowest), highest)
+        return symbols.minimum(end, highest)
+
+    if isinstance(step, int):
+        step = max(-LARGEST_EXTENT, min(step, LARGEST_EXTENT))
+    if builder().decide(symbols.less(0, step), likely=True):
+        first = position(start, 0, extent) if start != 0 else 0
+        distance = position(stop, 0, extent) - first
+        count = symbols.ceiling_quotient(distance, step)
+        return first, step, count if first == 0 else symbols.maximum(count, 0)
+    first = position(start, 0, extent - 1)
+    distance = first - position(stop, -1, extent - 1)
+    return symbols.maximum(first, 0), step, symbols.maximum(symbols.ceiling_quotient(distance, -step), 0)
+
+
+def gather(x: Value, indices: Value | Sequence[Value], axis: int = 0) -> Value:
+    """Several index tensors, broadcast together, index consecutive axes from `axis`."""
+    axis = axis_of(x, axis)
+    if not isinstance(indices, Value):
+        return apply(Gather(axis), x, *builder().broadcast(indices))
+    if indices.constant is None or indices.constant.size != 1 or indices.constant.dtype.kind not in "iu":
+        return apply(Gather(axis), x, indices)
+    index, extent = int(indices.constant.item()), x.shape[axis]
+    require(
+        symbols.less(max(index, -index - 1), extent), "index {} is out of range for an axis of size {}", index, extent
+    )
+    return reshape(
+        narrow(x, axis, index if index >= 0 else extent + index, 1), replace_axis(x.shape, axis, *indices.shape)
+    )
+
+
+def pad(x: Value, before: Shape, after: Shape, fill: Operand | None = None, mode: PadMode = "constant") -> Value:
+    """Negative widths crop, before anything is added. "reflect" leaves the edge out and "symmetric" repeats it."""
+    ranges = {}
+    for axis, (extent, front, back) in enumerate(zip(x.shape, before, after, strict=True)):
+        start, cut = symbols.maximum(-front, 0), symbols.maximum(-back, 0)
+        if (start, cut) != (0, 0):
+            require(symbols.less_equal(start + cut, extent), "{} elements cannot be cut from {}", start + cut, extent)
+            ranges[axis] = (start, 1, extent - start - cut)
+    x = take_ranges(x, ranges)
+    before, after = (tuple(symbols.maximum(width, 0) for width in widths) for widths in (before, after))
+    if mode == "constant":
+        if all(width == 0 for width in before + after):
+            return x
+        default = tensor("" if x.dtype == STRING else 0, x.dtype)  # type: ignore[arg-type]
+        return apply(Pad(before, after), x, default if fill is None else reshape(tensor(fill, x.dtype), ()))
+    for axis, (extent, front, back) in enumerate(zip(x.shape, before, after, strict=True)):
+        if (front, back) != (0, 0):
+            x = apply(Gather(axis), x, folded_positions(iota(front + extent + back) - front, extent, mode))
+    return x
+
+
+def folded_positions(positions: Value, extent: Size, mode: PadMode) -> Value:
+    """Brings integer positions outside an axis back into it."""
+    if mode == "edge":
+        return minimum(where(positions < 0, 0, positions), extent - 1)
+    if mode == "wrap":
+        return positions % extent
+    period = 2 * extent if mode == "symmetric" else symbols.maximum(2 * extent - 2, 1)
+    phase = positions % period
+    return minimum(phase, (period - 1 if mode == "symmetric" else period) - phase)

@@ -1,0 +1,180 @@
+"""Turns a program's unresolved operators into core operators, for the inputs' types."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorkiln.compose.building import Builder, builder
+from tensorkiln.compose.examples import Examples, NeedsExampleError
+from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.ir.graph import Graph, Node, Value
+from tensorkiln.ir.interpreter import Bindings
+from tensorkiln.ir.program import Port, Program
+from tensorkiln.ir.symbols import Size, Symbol
+from tensorkiln.ir.types import Array, OptionalType, SequenceType, TensorType, Type
+from tensorkiln.ops.unresolved import Closure, Unresolved
+
+
+class _GapsError(UnsupportedError):
+    def __init__(self, gaps: Sequence[str]) -> None:
+        self.gaps = list(dict.fromkeys(gaps))
+        super().__init__("the model needs what tensorkiln does not support:" + "".join(f"\n  {g}" for g in self.gaps))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UnsupportedError, self.args
+
+
+class _LocatedError(ModelError):
+    """Names its node already."""
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """What an importer gets for an attribute that is a graph: calling it builds the graph's nodes in place."""
+
+    closure: Closure
+    captured: Sequence[Value]
+
+    @property
+    def parameters(self) -> tuple[Port, ...]:
+        return self.closure.parameters
+
+    def __call__(self, *arguments: Value) -> list[Value]:
+        graph = self.closure.graph
+        if len(arguments) + len(self.captured) != len(graph.inputs):
+            raise ModelError(f"a subgraph takes {len(graph.inputs) - len(self.captured)} values, not {len(arguments)}")
+        return _resolve_graph(graph, [*arguments, *self.captured])
+
+
+@dataclass
+class Specialised:
+    """The graph's inputs and outputs are the program's, then one for each state."""
+
+    graph: Graph
+    states: dict[str, Array]
+
+
+def specialise(
+    program: Program, arrays: Sequence[Any] | None = None, states: Mapping[str, Array] | None = None
+) -> Specialised:
+    """Without example `arrays`, raises `NeedsExampleError` where the structure depends on the inputs."""
+    graph = Graph()
+    gaps = _declared_gaps(program.graph)
+    try:
+        types, bindings = _input_types(program.inputs, arrays)
+        inputs = [graph.add_input(type, port.name) for port, type in zip(program.inputs, types, strict=True)]
+        examples = None if arrays is None else Examples(dict(zip(inputs, arrays, strict=True)), bindings, states or {})
+        with Builder(graph, examples).active() as active:
+            outputs = _resolve_graph(program.graph, inputs)
+    except _GapsError as error:
+        gaps += error.gaps
+    except (NeedsExampleError, ModelError):
+        if not gaps:
+            raise
+    if gaps:
+        raise _GapsError(gaps)
+    graph.set_outputs([*outputs, *(latest for _, _, latest in active.states.values())])
+    graph.remove_dead_nodes()
+    return Specialised(graph, {name: initial for name, (initial, _, _) in active.states.items()})
+
+
+def _declared_gaps(graph: Graph) -> list[str]:
+    return [
+        f"{n.describe()}: {gap}" for n in graph.walk() if isinstance(n.operator, Unresolved) for gap in n.operator.gaps
+    ]
+
+
+def _input_types(ports: Sequence[Port], arrays: Sequence[Any] | None) -> tuple[list[Type], Bindings]:
+    """Dimensions of one name share a symbol, unless the examples show that the file is wrong about that."""
+    named: dict[tuple[str, int | None], Symbol] = {}
+    bindings: Bindings = {}
+
+    def size_for(declared: int | str, extent: int | None) -> Size:
+        if isinstance(declared, int):
+            return declared
+        if (declared, extent) not in named:
+            repeats = sum(name == declared for name, _ in named)
+            named[declared, extent] = Symbol(declared + "'" * repeats)
+        if extent is not None:
+            bindings[named[declared, extent]] = extent
+        return named[declared, extent].size
+
+    types: list[Type] = []
+    for port, array in zip(ports, arrays or [None] * len(ports), strict=True):
+        assert port.dtype is not None
+        rank = None if port.shape is None else len(port.shape)
+        if port.kind == "sequence":
+            types.append(SequenceType(port.dtype, rank))
+        elif port.kind != "tensor":
+            types.append(OptionalType(port.dtype, rank, holds_sequence=port.kind == "optional sequence"))
+        elif array is None and port.shape is None:
+            raise NeedsExampleError
+        else:
+            declared = [f"{port.name}_{axis}" for axis in range(array.ndim)] if port.shape is None else port.shape
+            extents = [None] * len(declared) if array is None else array.shape
+            types.append(TensorType(port.dtype, tuple(map(size_for, declared, extents))))
+    return types, bindings
+
+
+def _resolve_graph(source: Graph, arguments: Sequence[Value]) -> list[Value]:
+    """Goes on past a node that cannot be resolved, so that one error lists every gap."""
+    active = builder()
+    outer_origins = active.origins
+    values = dict(zip(source.inputs, arguments, strict=True))
+    gaps: list[str] = []
+    stuck = False
+
+    def operands(node: Node) -> list[Value] | None:
+        for value in node.inputs:
+            if value.constant is not None and value not in values:
+                values[value] = Value.of(value.constant, value.name)
+        return [values[value] for value in node.inputs] if all(value in values for value in node.inputs) else None
+
+    try:
+        for node in source:
+            if (inputs := operands(node)) is None:
+                continue
+            active.origins = node.origins or outer_origins
+            try:
+                values.update(_resolve_node(node, inputs))
+            except NeedsExampleError:
+                stuck = True
+            except _GapsError as error:
+                gaps += error.gaps
+            except UnsupportedError as error:
+                gaps.append(f"{node.describe()}: {error}")
+            except _LocatedError:
+                raise
+            except (ModelError, ArithmeticError, LookupError, TypeError, ValueError) as error:
+                raise _LocatedError(f"{node.describe()}: {error}") from error
+    finally:
+        active.origins = outer_origins
+    if gaps:
+        raise _GapsError(gaps)
+    if stuck or (outputs := operands(source.end)) is None:
+        raise NeedsExampleError
+    return outputs
+
+
+def _resolve_node(node: Node, inputs: Sequence[Value]) -> dict[Value, Value]:
+    operator = node.operator
+    assert isinstance(operator, Unresolved)
+    if operator.gaps:
+        raise _GapsError([f"{node.describe()}: {gap}" for gap in operator.gaps])
+    remaining = iter(inputs)
+    operands = [next(remaining) if given else None for given in operator.given]
+    attributes = {
+        name: Subgraph(item, list(itertools.islice(remaining, item.captured))) if isinstance(item, Closure) else item
+        for name, item in operator.attributes.items()
+    }
+    built = operator.importer(*operands, **attributes)
+    results = [built] if isinstance(built, Value) else list(built)
+    if any(value.users for value in node.outputs[len(results) :]):
+        raise ModelError(f"it has {len(node.outputs)} outputs where the operator gives {len(results)}")
+    resolved = dict(zip(node.outputs, results, strict=False))
+    for source, result in resolved.items():
+        result.name = result.name or source.name
+    return resolved

@@ -1,0 +1,17 @@
+"""The errors that tensorkiln raises."""
+
+
+class Error(Exception):
+    """The base of every tensorkiln error."""
+
+
+class ModelError(Error):
+    """The model is missing or malformed."""
+
+
+class UnsupportedError(Error):
+    """The model, or an option, needs something that tensorkiln does not have."""
+
+
+class InputError(Error):
+    """An input does not fit the model."""

@@ -1,0 +1,40 @@
+"""Matrix products."""
+
+from typing import Literal
+
+from tensorkiln import compose
+from tensorkiln.errors import ModelError
+from tensorkiln.formats.onnx.table import imports
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.types import FLOAT64, is_integer
+
+
+@imports("MatMul")
+def matmul(a: Value, b: Value) -> Value:
+    return compose.matmul(a, b)
+
+
+@imports("Gemm")
+def gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    broadcast: Literal[0, 1] = 0,
+) -> Value:
+    if (a.rank, b.rank) != (2, 2):
+        raise ModelError(f"{a.type} and {b.type} are not both matrices")
+
+    def scaled(x: Value, factor: float) -> Value:
+        if is_integer(x.dtype) and factor != int(factor):
+            return compose.cast(compose.cast(x, FLOAT64) * factor, x.dtype)
+        return x if factor == 1 else x * factor
+
+    left = compose.transpose(a, (1, 0)) if transA else a
+    right = compose.transpose(b, (1, 0)) if transB else b
+    result = scaled(compose.matmul(compose.widened(left), compose.widened(right)), alpha)
+    return compose.narrowed(result if c is None or beta == 0 else result + scaled(compose.widened(c), beta), a.dtype)

@@ -1,0 +1,146 @@
+"""Operators that make, measure and rearrange tensors."""
+
+from typing import Literal
+
+import numpy as np
+
+from tensorkiln import compose
+from tensorkiln.compose import Sizes
+from tensorkiln.errors import ModelError
+from tensorkiln.formats.onnx.table import imports
+from tensorkiln.ir import symbols
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.symbols import Size
+from tensorkiln.ir.types import FLOAT32, INT64, STRING, Array
+
+
+@imports("Identity")
+def identity(x: Value) -> Value:
+    return x
+
+
+@imports("Constant")
+def constant(
+    *,
+    value: Array | None = None,
+    sparse_value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: tuple[float, ...] | None = None,
+    value_int: int | None = None,
+    value_ints: tuple[int, ...] | None = None,
+    value_string: str | None = None,
+    value_strings: tuple[str, ...] | None = None,
+) -> Value:
+    forms = {
+        None: (value, sparse_value),
+        FLOAT32: (value_float, value_floats),
+        INT64: (value_int, value_ints),
+        STRING: (value_string, value_strings),
+    }
+    given = [np.asarray(item, dtype) for dtype, items in forms.items() for item in items if item is not None]
+    if len(given) != 1:
+        raise ModelError(f"a constant has one value, not {len(given)}")
+    return Value.of(given[0])
+
+
+@imports("ConstantOfShape")
+def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
+    return compose.full(compose.sizes(shape), 0.0 if value is None else value)
+
+
+@imports("Shape")
+def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return compose.tensor(x.shape[start:end], INT64)
+
+
+@imports("Size")
+def size_of(x: Value) -> Value:
+    return compose.tensor(x.tensor.count, INT64)
+
+
+@imports("Reshape")
+def reshape(x: Value, shape: Sizes, *, allowzero: Literal[0, 1] = 0) -> Value:
+    sizes = list(compose.sizes(shape))
+    for axis, (size, extent) in enumerate(zip(sizes, () if allowzero else x.shape, strict=False)):
+        copies = symbols.equal(size, 0) * (1 - symbols.equal(extent, 0))
+        if size == 0 or (size != extent and compose.builder().decide(copies, likely=False)):
+            sizes[axis] = extent
+    return compose.reshape(x, sizes)
+
+
+@imports("Flatten")
+def flatten(x: Value, *, axis: int = 1) -> Value:
+    return compose.flatten(x, axis if axis == x.rank else compose.axis_of(x, axis))
+
+
+@imports("Squeeze")
+def squeeze(x: Value, axes: Sizes | None = None) -> Value:
+    if axes is None or not compose.sizes(axes):
+        axes = [axis for axis, size in enumerate(x.shape) if compose.builder().decide(symbols.equal(size, 1))]
+    return compose.squeeze(x, axes)
+
+
+@imports("Unsqueeze")
+def unsqueeze(x: Value, axes: Sizes) -> Value:
+    return compose.unsqueeze(x, axes)
+
+
+@imports("Transpose")
+def transpose(x: Value, *, perm: tuple[int, ...] | None = None) -> Value:
+    return compose.transpose(x, range(x.rank)[::-1] if perm is None else perm)
+
+
+@imports("Expand")
+def expand(x: Value, shape: Value) -> Value:
+    return compose.expand(x, compose.sizes(shape))
+
+
+@imports("Concat")
+def concat(*values: Value, axis: int = 1) -> Value:
+    return compose.concat(values, axis)
+
+
+@imports("Split")
+def split_(
+    x: Value, split: Sizes | None = None, *, axis: int = 0, num_outputs: int | None = None, output_count: int
+) -> list[Value]:
+    axis = compose.axis_of(x, axis)
+    if split is not None and compose.sizes(split):
+        return compose.split(x, axis, compose.sizes(split))
+    parts = num_outputs or output_count
+    each = symbols.ceiling_quotient(x.shape[axis], parts)
+    return compose.split(x, axis, [*[each] * (parts - 1), x.shape[axis] - each * (parts - 1)])
+
+
+@imports("Slice")
+def slice_(x: Value, starts: Sizes, ends: Sizes, axes: Sizes | None = None, steps: Sizes | None = None) -> Value:
+    firsts = compose.sizes(starts)
+    chosen = range(len(firsts)) if axes is None else compose.axes_of(x, axes)
+    strides = (1,) * len(firsts) if steps is None else compose.sizes(steps)
+    ranges = zip(chosen, firsts, compose.sizes(ends), strides, strict=True)
+    return compose.take_ranges(x, {axis: compose.slice_range(x.shape[axis], *rest) for axis, *rest in ranges})
+
+
+@imports("Gather")
+def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return compose.gather(x, indices, axis)
+
+
+@imports("Pad", since=2)
+def pad(
+    x: Value,
+    pads: Sizes,
+    value: Value | float | None = None,
+    axes: Value | None = None,
+    *,
+    mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
+) -> Value:
+    chosen = range(x.rank) if axes is None else compose.axes_of(x, axes)
+    widths = compose.sizes(pads)
+    if len(widths) != 2 * len(chosen):
+        raise ModelError(f"{len(chosen)} axes take {2 * len(chosen)} pads, not {len(widths)}")
+    before: list[Size] = [0] * x.rank
+    after: list[Size] = [0] * x.rank
+    for position, axis in enumerate(chosen):
+        before[axis], after[axis] = widths[position], widths[len(chosen) + position]
+    return compose.pad(x, tuple(before), tuple(after), value, mode)

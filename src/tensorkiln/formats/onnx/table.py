@@ -1,0 +1,93 @@
+"""The table of ONNX importers.
+
+An importer's signature is its operator's: inputs are positional, with None for one left out, and attributes
+are keywords. A parameter that is both serves an attribute that a later opset made an input. An attribute that
+is not in the signature, or whose value is not in its `Literal`, is a gap. The keywords `opset` and
+`output_count` are filled in by the reader.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import pkgutil
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from tensorkiln.errors import ModelError
+
+MACHINE_LEARNING, MICROSOFT = "ai.onnx.ml", "com.microsoft"
+NEWEST_OPSETS = {"": 29, MACHINE_LEARNING: 5}
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Importer:
+    function: Callable[..., Any]
+    since: int
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function, eval_str=True)
+
+    def gaps(self, attributes: Mapping[str, Any]) -> list[str]:
+        found = []
+        for name, attribute in attributes.items():
+            if name not in self.signature.parameters:
+                found.append(f"the attribute {name}")
+            elif (allowed := _choices(self.signature.parameters[name].annotation)) and attribute not in allowed:
+                found.append(f"{name}={attribute!r}")
+        return found
+
+    def check_call(self, given: tuple[bool, ...], attributes: Mapping[str, Any]) -> None:
+        try:
+            bound = self.signature.bind(*(present or None for present in given), **attributes)
+        except TypeError as error:
+            raise ModelError(str(error)) from None
+        for name, argument in bound.arguments.items():
+            parameter = self.signature.parameters[name]
+            if parameter.kind == parameter.VAR_POSITIONAL:
+                continue
+            optional = parameter.default is None or type(None) in typing.get_args(parameter.annotation)
+            if argument is None and not optional:
+                raise ModelError(f"its input {name!r} is missing")
+
+
+def _choices(annotation: Any) -> tuple[Any, ...]:
+    if typing.get_origin(annotation) is Literal:
+        return typing.get_args(annotation)
+    if typing.get_origin(annotation) is typing.Union:
+        return tuple(choice for member in typing.get_args(annotation) for choice in _choices(member))
+    return ()
+
+
+_importers: dict[tuple[str, str], list[Importer]] = {}
+
+
+def imports(*names: str, since: int = 1, domain: str = "") -> Callable[[Function], Function]:
+    """Registers an importer, from opset `since` until the operator's next importer."""
+
+    def register(function: Function) -> Function:
+        for name in names:
+            _importers.setdefault((domain, name), []).append(Importer(function, since))
+        return function
+
+    return register
+
+
+@functools.cache
+def importers() -> Mapping[tuple[str, str], list[Importer]]:
+    """Every importer, by domain and operator name."""
+    package = importlib.import_module("tensorkiln.formats.onnx.operators")
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
+    return _importers
+
+
+def find_importer(domain: str, name: str, opset: int) -> Importer | None:
+    candidates = [importer for importer in importers().get((domain, name), ()) if importer.since <= opset]
+    return max(candidates, key=lambda importer: importer.since, default=None)

@@ -1,0 +1,1 @@
+"""The typed graph that every format is read into and every backend runs. Private."""

@@ -1,0 +1,40 @@
+"""A model as a format hands it over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tensorkiln.ir.graph import Graph, Value
+from tensorkiln.ir.types import DType
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of a model.
+
+    `shape` holds an int for each fixed dimension and a name for each open one; it is None where even the
+    rank is open. For a sequence it is the shape of the elements.
+    """
+
+    name: str
+    dtype: DType | None
+    shape: tuple[int | str, ...] | None
+    kind: Literal["tensor", "sequence", "optional", "optional sequence"] = "tensor"
+
+
+@dataclass
+class Program:
+    """A graph of unresolved operators with what its file declares; each variant is specialised from it."""
+
+    graph: Graph
+    inputs: list[Port]
+    outputs: list[Port]
+    tensors: Mapping[str, Value]
+    """Every tensor of the main graph by its name in the file."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    check_source: Callable[[], None] = lambda: None
+    """Constants may be views of a mapped file: this raises if the file has changed since it was read."""
+    release_source: Callable[[], None] = lambda: None
+    """Gives the mapped file's pages back to the system."""

@@ -1,0 +1,73 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.ir.operator import Operator, Requirements
+from tensorkiln.ir.symbols import Size
+from tensorkiln.ir.types import FLOAT64, INT8, INT32, INT64, UINT8, Array, DType, TensorType, is_float, is_integer
+from tensorkiln.ops.elementwise import broadcast_shape
+from tensorkiln.ops.reduction import softmax
+
+
+def product_dtype(left: TensorType, right: TensorType, require: Requirements) -> DType:
+    """Products of bytes, in any mix of signs, are summed in int32. Other operands share the result's type."""
+    if {left.dtype, right.dtype} <= {INT8, UINT8}:
+        return INT32
+    require.same_dtype(left, right)
+    if not is_float(left.dtype) and not is_integer(left.dtype):
+        raise UnsupportedError(f"a product of {left.dtype}")
+    return left.dtype
+
+
+def multiply_matrices(left: Array, right: Array) -> Array:
+    if left.dtype.itemsize == 1:  # float64 holds these sums exactly, and has a fast product
+        return np.asarray(left.astype(FLOAT64) @ right.astype(FLOAT64)).astype(INT64)
+    return np.asarray(left @ right)
+
+
+@dataclass(frozen=True)
+class MatMul(Operator):
+    """[..., rows, depth] times [..., depth, columns], of one rank; the leading axes broadcast."""
+
+    def infer(self, inputs: Sequence[TensorType], require: Requirements) -> list[TensorType]:
+        left, right = inputs
+        if min(left.rank, right.rank) < 2:
+            raise ModelError(f"{left} and {right} are not matrices")
+        require.equal(left.shape[-1], right.shape[-2], "the inner sizes of a matrix product")
+        batch = broadcast_shape([left.shape[:-2], right.shape[:-2]], require)
+        return [TensorType(product_dtype(left, right, require), (*batch, left.shape[-2], right.shape[-1]))]
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        return [multiply_matrices(*inputs)]
+
+    def multiply_adds(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Size:
+        return outputs[0].count * inputs[0].shape[-1]
+
+
+@dataclass(frozen=True)
+class Attention(Operator):
+    """`softmax(scale * queries @ keys + bias) @ values`. Keys are [..., depth, positions]; the bias is optional."""
+
+    scale: float
+
+    def infer(self, inputs: Sequence[TensorType], require: Requirements) -> list[TensorType]:
+        queries, keys, values, *bias = inputs
+        require.same_dtype(*inputs)
+        [scores] = MatMul().infer([queries, keys], require)
+        shape = broadcast_shape([scores.shape, *(term.shape for term in bias)], require)
+        return MatMul().infer([scores.with_shape(shape), values], require)
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        queries, keys, values, *bias = inputs
+        return [softmax(sum(bias, queries @ keys * self.scale), -1) @ values]
+
+    def multiply_adds(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Size:
+        queries, keys, values = inputs[:3]
+        rows = outputs[0].with_shape(outputs[0].shape[:-1]).count
+        return rows * keys.shape[-1] * (queries.shape[-1] + values.shape[-1])

@@ -1,0 +1,1 @@
+"""Rewrites of graphs, as named rules. Private."""
