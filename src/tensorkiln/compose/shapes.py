@@ -215,4 +215,4 @@ def folded_positions(positions: Value, extent: Size, mode: PadMode) -> Value:
         return positions % extent
     period = 2 * extent if mode == "symmetric" else symbols.maximum(2 * extent - 2, 1)
     phase = positions % period
-    return minimum(phase, (period - 1 if mode == "symmetric" else period) - phase)
+    return minimum(phase, tensor(period - 1 if mode == "symmetric" else period, phase.dtype) - phase)

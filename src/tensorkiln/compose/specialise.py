@@ -23,9 +23,6 @@ class _GapsError(UnsupportedError):
         self.gaps = list(dict.fromkeys(gaps))
         super().__init__("the model needs what tensorkiln does not support:" + "".join(f"\n  {g}" for g in self.gaps))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return UnsupportedError, self.args
-
 
 class _LocatedError(ModelError):
     """Names its node already."""
@@ -71,11 +68,14 @@ def specialise(
             outputs = _resolve_graph(program.graph, inputs)
     except _GapsError as error:
         gaps += error.gaps
-    except (NeedsExampleError, ModelError):
+    except NeedsExampleError:
         if not gaps:
             raise
+    except ModelError as error:
+        if not gaps:
+            raise ModelError(str(error)) from error.__cause__
     if gaps:
-        raise _GapsError(gaps)
+        raise UnsupportedError(str(_GapsError(gaps)))
     graph.set_outputs([*outputs, *(latest for _, _, latest in active.states.values())])
     graph.remove_dead_nodes()
     return Specialised(graph, {name: initial for name, (initial, _, _) in active.states.items()})
