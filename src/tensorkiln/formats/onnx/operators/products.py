@@ -25,16 +25,19 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
     broadcast: Literal[0, 1] = 0,
+    opset: int,
 ) -> Value:
-    if (a.rank, b.rank) != (2, 2):
-        raise ModelError(f"{a.type} and {b.type} are not both matrices")
+    if opset < 29 and a.rank != 2:
+        raise ModelError(f"{a.type} is not a matrix")
+    if a.rank < 1 or b.rank != 2:
+        raise ModelError(f"{a.type} and {b.type} are not vectors and a matrix")
 
     def scaled(x: Value, factor: float) -> Value:
         if is_integer(x.dtype) and factor != int(factor):
             return compose.cast(compose.cast(x, FLOAT64) * factor, x.dtype)
         return x if factor == 1 else x * factor
 
-    left = compose.transpose(a, (1, 0)) if transA else a
+    left = compose.move_axis(a, -1, -2) if transA and a.rank > 1 else a
     right = compose.transpose(b, (1, 0)) if transB else b
     result = scaled(compose.matmul(compose.widened(left), compose.widened(right)), alpha)
     return compose.narrowed(result if c is None or beta == 0 else result + scaled(compose.widened(c), beta), a.dtype)

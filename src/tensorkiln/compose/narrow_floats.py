@@ -1,0 +1,87 @@
+"""Conversions to and from the floats of 8 bits or fewer, which backends store but do not compute on."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+import ml_dtypes
+import numpy as np
+
+from tensorkiln import compose
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.types import FLOAT32, FLOAT64, INT32, INT64, UINT8, Array, DType, is_float
+
+PowerRounding = Literal["up", "down", "nearest"]
+POWER_OF_TWO: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
+
+
+def is_byte_float(dtype: DType) -> bool:
+    return dtype.itemsize == 1 and is_float(dtype)
+
+
+def is_nan(x: Value) -> Value:
+    return ~compose.equal(x, x)
+
+
+def _numbers_by_code(dtype: DType) -> Array:
+    return np.arange(256, dtype=UINT8).view(dtype).astype(FLOAT32)
+
+
+def decoded(x: Value) -> Value:
+    """Float32 for a float of 8 bits or fewer, and any other tensor as it is."""
+    if not is_byte_float(x.dtype):
+        return x
+    return compose.gather(Value.of(_numbers_by_code(x.dtype)), compose.cast(compose.bitcast(x, UINT8), INT32))
+
+
+def converted(x: Value, dtype: DType, *, saturate: bool = True, rounding: PowerRounding = "up") -> Value:
+    """A cast between any numeric types. The options apply to 8-bit floats, and `rounding` to E8M0 alone."""
+    if x.dtype == dtype:
+        return x
+    x = decoded(x)
+    if not is_byte_float(dtype):
+        return compose.cast(x, dtype)
+    if dtype == POWER_OF_TWO:
+        code = _power_code(compose.cast(x, FLOAT64), saturate, rounding)
+    else:
+        code = _float_code(x if x.dtype == FLOAT64 else compose.cast(x, FLOAT32), dtype, saturate)
+    return compose.bitcast(compose.cast(code, UINT8), dtype)
+
+
+def _bits(x: Value) -> Value:
+    return compose.bitcast(x, INT64 if x.dtype == FLOAT64 else INT32)
+
+
+def _magnitude_code(magnitude: Value, dtype: DType) -> Value:
+    """Rounds to nearest even. The codes go on past the format's largest number."""
+    source, target = np.finfo(magnitude.dtype), ml_dtypes.finfo(dtype)
+    bits, dropped = _bits(magnitude), source.nmant - target.nmant
+    rounded = (bits + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)) >> dropped
+    normal = rounded - ((target.minexp - source.minexp) << target.nmant)
+    subnormal = compose.elementwise("round", magnitude * 2.0 ** (target.nmant - target.minexp))
+    return compose.where(magnitude < 2.0**target.minexp, compose.cast(subnormal, bits.dtype), normal)
+
+
+def _float_code(x: Value, dtype: DType, saturate: bool) -> Value:
+    sign_bit = 1 << (ml_dtypes.finfo(dtype).bits - 1)
+    numbers = _numbers_by_code(dtype)
+    largest = int(np.flatnonzero(np.isfinite(numbers[:sign_bit]))[-1])
+    nan = int(np.array(math.nan, dtype).view(UINT8))
+    saturate = saturate or not np.isnan(numbers).any()
+    # The code after the largest number is infinity where the format has one, and otherwise NaN.
+    code = compose.minimum(_magnitude_code(compose.absolute(x), dtype), largest if saturate else largest + 1)
+    code = compose.where(is_nan(x), nan, code)
+    negative = _bits(x) < 0
+    if np.isnan(numbers[sign_bit]):  # the format has no negative zero
+        negative = negative & (code > 0)
+    return compose.where(negative, code | sign_bit, code)
+
+
+def _power_code(x: Value, saturate: bool, rounding: PowerRounding) -> Value:
+    source, lowest, highest, nan = np.finfo(FLOAT64), -127, 127, 255
+    magnitude = compose.absolute(x)
+    inside = compose.clip(magnitude, 2.0**lowest, 2.0**highest)
+    carry = {"up": (1 << source.nmant) - 1, "nearest": 1 << (source.nmant - 1), "down": 0}[rounding]
+    code = ((_bits(inside) + carry) >> source.nmant) - (source.maxexp - 1 + lowest)
+    return compose.where(compose.equal(inside, inside if saturate else magnitude), code, nan)

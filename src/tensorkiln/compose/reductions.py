@@ -1,0 +1,66 @@
+"""Reductions and running totals that take more than one core operator."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tensorkiln import compose
+from tensorkiln.compose.activations import rounds_once
+from tensorkiln.compose.control import Step
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.symbols import Size
+from tensorkiln.ir.types import FLOAT64
+from tensorkiln.ops.movement import replace_axis
+from tensorkiln.ops.reduction import Combiner, Cumulative, identity_of
+
+
+@rounds_once
+def sum_of_squares(x: Value, axes: Sequence[int]) -> Value:
+    return compose.reduce("add", x * x, axes)
+
+
+def l1_norm(x: Value, axes: Sequence[int]) -> Value:
+    return compose.reduce("add", compose.absolute(x), axes)
+
+
+@rounds_once
+def l2_norm(x: Value, axes: Sequence[int]) -> Value:
+    return compose.sqrt(sum_of_squares(x, axes))
+
+
+@rounds_once
+def log_sum(x: Value, axes: Sequence[int]) -> Value:
+    return compose.log(compose.reduce("add", x, axes))
+
+
+@rounds_once
+def log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    peak = compose.reduce("maximum", x, axes)
+    shift = compose.where(compose.absolute(peak) < math.inf, peak, 0)
+    return log_sum(compose.exp(x - shift), axes) + shift
+
+
+def cumulative(combiner: Combiner, x: Value, axis: int, *, exclusive: bool = False, reverse: bool = False) -> Value:
+    axis = compose.axis_of(x, axis)
+    if reverse:
+        return compose.flip(cumulative(combiner, compose.flip(x, axis), axis, exclusive=exclusive), axis)
+    if exclusive:
+        nothing = (0,) * x.rank
+        padded = compose.pad(x, replace_axis(nothing, axis, 1), nothing, identity_of(combiner, x.dtype))
+        x = compose.narrow(padded, axis, 0, x.shape[axis])
+    return compose.apply(Cumulative(combiner, axis), x)
+
+
+def cumulative_log_sum_exp(x: Value, axis: int) -> Value:
+    """A recurrence, as no single shift keeps every prefix from underflowing."""
+    rows = compose.move_axis(x, axis, 0)
+
+    def step(index: Size, carried: list[Value]) -> Step:
+        [total], row = carried, compose.cast(compose.pick(rows, 0, index), FLOAT64)
+        gap = compose.where(compose.equal(total, row), 0, compose.absolute(total - row))  # infinities may be equal
+        total = compose.maximum(total, row) + compose.elementwise("log1p", compose.exp(-gap))
+        return None, [total], [compose.cast(total, x.dtype)]
+
+    _, totals = compose.loop(rows.shape[0], [compose.full(rows.shape[1:], -math.inf, FLOAT64)], step)
+    return compose.move_axis(totals, 0, axis)
