@@ -1,0 +1,129 @@
+"""Convolutions."""
+
+from dataclasses import replace
+
+from tensorkiln import compose
+from tensorkiln.compose import windows
+from tensorkiln.errors import ModelError
+from tensorkiln.formats.onnx.table import imports
+from tensorkiln.formats.onnx.windows import AutoPad, Integers, per_axis, read_window
+from tensorkiln.ir import symbols
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.types import INT32
+
+
+def _taps(weights: Value, kernel_shape: Integers) -> Integers:
+    if kernel_shape:
+        compose.builder().same_shape(weights.shape[2:], kernel_shape, "the weights and kernel_shape")
+    return kernel_shape or compose.fixed(weights.shape[2:])
+
+
+def _taps_first(weights: Value) -> Value:
+    return compose.transpose(weights, (*range(2, weights.rank), 1, 0))
+
+
+def _groups(group: int) -> int:
+    if group < 1:
+        raise ModelError(f"there cannot be {group} groups")
+    return group
+
+
+@imports("Conv")
+def conv(
+    x: Value,
+    w: Value,
+    b: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Integers = (),
+    group: int = 1,
+    kernel_shape: Integers = (),
+    pads: Integers = (),
+    strides: Integers = (),
+) -> Value:
+    window = read_window(x.shape[2:], _taps(w, kernel_shape), strides, dilations, pads, auto_pad)
+    return compose.channels_first(windows.conv(compose.channels_last(x), _taps_first(w), window, _groups(group), b))
+
+
+@imports("ConvInteger")
+def conv_integer(
+    x: Value,
+    w: Value,
+    x_zero_point: Value | None = None,
+    w_zero_point: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Integers = (),
+    group: int = 1,
+    kernel_shape: Integers = (),
+    pads: Integers = (),
+    strides: Integers = (),
+) -> Value:
+    window = read_window(x.shape[2:], _taps(w, kernel_shape), strides, dilations, pads, auto_pad)
+    x_zero, w_zero = compose.tensor(x_zero_point or 0, x.dtype), compose.tensor(w_zero_point or 0, w.dtype)
+    result = windows.integer_conv(compose.channels_last(x), x_zero, _taps_first(w), w_zero, window, _groups(group))
+    return compose.channels_first(result)
+
+
+@imports("QLinearConv")
+def quantized_conv(
+    x: Value,
+    x_scale: Value,
+    x_zero_point: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero_point: Value,
+    y_scale: Value,
+    y_zero_point: Value,
+    b: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Integers = (),
+    group: int = 1,
+    kernel_shape: Integers = (),
+    pads: Integers = (),
+    strides: Integers = (),
+) -> Value:
+    window = read_window(x.shape[2:], _taps(w, kernel_shape), strides, dilations, pads, auto_pad)
+    x_scale, x_zero, y_scale, y_zero = (compose.reshape(v, ()) for v in (x_scale, x_zero_point, y_scale, y_zero_point))
+    w_scale, w_zero = (compose.reshape(value, (-1,)) for value in (w_scale, w_zero_point))
+    data = compose.dequantize(compose.channels_last(x), x_scale, x_zero)
+    weights = compose.dequantize(_taps_first(w), w_scale, w_zero)
+    bias = b and compose.dequantize(b, x_scale * w_scale, compose.tensor(0, INT32))
+    result = windows.conv(data, weights, window, _groups(group), bias)
+    return compose.channels_first(compose.quantize(result, y_scale, y_zero))
+
+
+@imports("ConvTranspose")
+def conv_transpose(
+    x: Value,
+    w: Value,
+    b: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Integers = (),
+    group: int = 1,
+    kernel_shape: Integers = (),
+    output_padding: Integers = (),
+    output_shape: Integers = (),
+    pads: Integers = (),
+    strides: Integers = (),
+) -> Value:
+    spatial, taps = x.shape[2:], _taps(w, kernel_shape)
+    window = read_window(spatial, taps, strides, dilations, () if auto_pad == "VALID" else pads)
+    extra = per_axis(output_padding, len(spatial), 0, "output_padding")
+    before, after = window.before, window.after
+    if output_shape or auto_pad.startswith("SAME"):
+        whole = [size + more for size, more in zip(windows.transposed_extents(window, spatial), extra, strict=True)]
+        wanted = output_shape[2:] if len(output_shape) == x.rank else output_shape
+        strided = [size * stride for size, stride in zip(spatial, window.strides, strict=True)]
+        excess = [size - target for size, target in zip(whole, wanted or strided, strict=True)]
+        cut = tuple(symbols.maximum(amount, 0) for amount in excess)
+        before, after = windows.halves(cut, larger_first=auto_pad != "SAME_UPPER")
+        if output_shape:
+            after = tuple(amount - front for amount, front in zip(excess, before, strict=True))
+    window = replace(window, before=before, after=tuple(back - more for back, more in zip(after, extra, strict=True)))
+    depth, columns = w.shape[0] // _groups(group), w.shape[1]
+    grouped = compose.transpose(compose.reshape(w, (group, depth, columns, *taps)), (*range(3, w.rank + 1), 1, 0, 2))
+    weights = compose.reshape(grouped, (*taps, depth, group * columns))
+    return compose.channels_first(windows.conv_transpose(compose.channels_last(x), weights, window, group, b))
