@@ -1,0 +1,183 @@
+"""Attention. Queries, keys and values are [batch, heads, positions, depth], in a type that is computed in."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tensorkiln import compose
+from tensorkiln.compose.control import Step
+from tensorkiln.errors import ModelError
+from tensorkiln.ir import symbols
+from tensorkiln.ir.graph import Operand, Value
+from tensorkiln.ir.symbols import Size
+from tensorkiln.ir.types import DType
+
+Adjustment = Callable[[Value], Value]
+
+
+def require_rank(rank: int, *values: Value) -> None:
+    for value in values:
+        if value.rank != rank:
+            raise ModelError(f"expected {rank} axes, got {value.type}")
+
+
+def _share(total: Size, parts: Size) -> Size:
+    each = symbols.quotient(total, parts)
+    compose.require(symbols.equal(each * parts, total), "{} cannot be shared among {} heads", total, parts)
+    return each
+
+
+def split_heads(x: Value, heads: int) -> Value:
+    """From [batch, positions, heads * depth]."""
+    require_rank(3, x)
+    return compose.transpose(compose.reshape(x, (*x.shape[:2], heads, _share(x.shape[2], heads))), (0, 2, 1, 3))
+
+
+def merge_heads(x: Value) -> Value:
+    batch, heads, positions, depth = x.shape
+    return compose.reshape(compose.transpose(x, (0, 2, 1, 3)), (batch, positions, heads * depth))
+
+
+def key_positions(count: Size) -> Value:
+    return compose.along(compose.iota(count), 3, 4)
+
+
+def query_positions(count: Size) -> Value:
+    return compose.along(compose.iota(count), 2, 4)
+
+
+def masked(visible: Value, bias: Value | None, dtype: DType, hidden: float = -math.inf) -> Value:
+    """The bias, or zero, where a key is visible, and `hidden` elsewhere."""
+    return compose.where(visible, compose.tensor(0, dtype) if bias is None else bias, hidden)
+
+
+def default_scale(depth: Size, dtype: DType) -> Operand:
+    return 1 / math.sqrt(max(depth, 1)) if isinstance(depth, int) else 1 / compose.sqrt(compose.tensor(depth, dtype))
+
+
+@dataclass(frozen=True)
+class Attended:
+    """The result, and the steps towards it as [batch, heads, queries, keys]. Steps that nothing uses cost nothing."""
+
+    output: Value
+    scaled: Value
+    adjusted: Value
+    biased: Value
+    weights: Value
+
+
+def attend(
+    queries: Value,
+    keys: Value,
+    values: Value,
+    scale: float | None = None,
+    bias: Value | None = None,
+    *,
+    softmax_dtype: DType | None = None,
+    adjust_scores: Adjustment | None = None,
+    adjust_weights: Adjustment | None = None,
+) -> Attended:
+    """`softmax(scale * queries @ keys^T + bias) @ values`, in the form that is fused when nothing is adjusted.
+
+    Neighbouring query heads share a head of keys and values. The adjustments come before the bias and after the
+    softmax.
+    """
+    require_rank(4, queries, keys, values)
+    compose.builder().same_shape(keys.shape[:3], values.shape[:3], "keys and values")
+    batch = compose.builder().equal(queries.shape[0], keys.shape[0], "the batches of queries and keys")
+    heads, groups = queries.shape[1], keys.shape[1]
+    shape = (batch, heads, queries.shape[2], keys.shape[2])
+
+    def grouped(x: Value) -> Value:
+        if heads == groups:
+            return x
+        inner = (1, 1) if x.shape[1] == 1 else (groups, _share(x.shape[1], groups))
+        return compose.reshape(x, (x.shape[0], *inner, *x.shape[2:]))
+
+    def ungrouped(x: Value) -> Value:
+        return x if heads == groups else compose.reshape(x, (*shape[:3], x.shape[-1]))
+
+    def adjusted(x: Value, adjust: Adjustment | None) -> Value:
+        if adjust is None:
+            return x
+        result = adjust(ungrouped(x))
+        compose.builder().same_shape(result.shape, shape, "attention scores before and after their adjustment")
+        return grouped(result)
+
+    _share(heads, groups)
+    factor = default_scale(queries.shape[3], queries.dtype) if scale is None else scale
+    if isinstance(factor, Value):
+        queries, factor = queries * factor, 1.0
+    scaled = compose.matmul(grouped(queries), grouped(compose.transpose(keys, (0, 1, 3, 2)))) * factor
+    biased = scores = adjusted(scaled, adjust_scores)
+    if bias is not None:
+        biased = scores + grouped(compose.cast(_fitted(bias, shape), scores.dtype))
+    weights = adjusted(compose.softmax(compose.cast(biased, softmax_dtype or biased.dtype), -1), adjust_weights)
+    output = compose.matmul(compose.cast(weights, values.dtype), grouped(values))
+    return Attended(*map(ungrouped, (output, scaled, scores, biased, weights)))
+
+
+def _fitted(bias: Value, shape: tuple[Size, ...]) -> Value:
+    """The bias with the scores' rank, and on each axis their size or 1."""
+    if bias.rank > len(shape):
+        raise ModelError(f"a mask of attention has at most {len(shape)} axes, not {bias.rank}")
+    bias = compose.reshape(bias, (1,) * (len(shape) - bias.rank) + bias.shape)
+    for axis, size in enumerate(shape):
+        common = compose.builder().broadcast_size(size, bias.shape[axis])
+        compose.builder().equal(common, size, "the sizes of an attention mask and of the scores")
+        bias = compose.builder().repeatable(bias, axis, common)
+    return bias
+
+
+def rotate(x: Value, cosines: Value, sines: Value, *, interleaved: bool) -> Value:
+    """Rotary embedding. Turns as many pairs from the front of the last axis as the tables have columns.
+
+    A pair is two neighbours if `interleaved`, and otherwise one element from each half of the turned part.
+    """
+    pairs, depth = cosines.shape[-1], x.shape[-1]
+    compose.require(symbols.less_equal(2 * pairs, depth), "{} elements of {} cannot be rotated", 2 * pairs, depth)
+    step, second = (2, 1) if interleaved else (1, pairs)
+    real, imaginary = (compose.take_ranges(x, {-1: (start, step, pairs)}) for start in (0, second))
+    parts = [real * cosines - imaginary * sines, real * sines + imaginary * cosines]
+    if interleaved:
+        parts = [compose.reshape(compose.stack(parts, -1), (*x.shape[:-1], 2 * pairs))]
+    if depth != 2 * pairs:
+        parts.append(compose.narrow(x, -1, 2 * pairs, depth - 2 * pairs))
+    return compose.concat(parts, -1)
+
+
+def repeat_heads(x: Value, heads: Size) -> Value:
+    """Repeats each head in place until there are `heads`."""
+    if x.shape[1] == heads:
+        return x
+    repeated = compose.expand(compose.unsqueeze(x, 2), (*x.shape[:2], _share(heads, x.shape[1]), *x.shape[2:]))
+    return compose.reshape(repeated, (x.shape[0], heads, *x.shape[2:]))
+
+
+def attend_linearly(
+    queries: Value, keys: Value, values: Value, state: Value, decay: Value | None, rate: Value | None, *, history: bool
+) -> list[Value]:
+    """Recurrent attention: the outputs, the last state, and with `history` every state, as [batch, positions, ...].
+
+    The state is [batch, heads, key depth, value depth]. At each position its rows are scaled by `decay`, then it
+    gains the outer product of the key and the value; with a `rate`, of that share of the value's surprise.
+    """
+    batch, heads, count, depth = keys.shape
+    group = _share(queries.shape[1], heads)
+
+    def step(index: Size, carried: list[Value]) -> Step:
+        [memory] = carried
+        query, key, update = (compose.narrow(x, 2, index, 1) for x in (queries, keys, values))
+        if decay is not None:
+            memory = memory * compose.transpose(compose.narrow(decay, 2, index, 1), (0, 1, 3, 2))
+        if rate is not None:
+            update = compose.narrow(rate, 2, index, 1) * (update - compose.matmul(key, memory))
+        memory = compose.reshape(memory + compose.transpose(key, (0, 1, 3, 2)) * update, state.shape)
+        output = compose.matmul(compose.reshape(query, (batch, heads, group, depth)), memory)
+        output = compose.reshape(output, (batch, queries.shape[1], state.shape[3]))
+        return None, [memory], [output, memory] if history else [output]
+
+    last, outputs, *states = compose.loop(count, [state], step)
+    return [compose.transpose(outputs, (1, 2, 0, 3)), last, *(compose.move_axis(x, 0, 1) for x in states)]
