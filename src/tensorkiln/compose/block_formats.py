@@ -1,0 +1,173 @@
+"""Decodes GGML's block formats, in which a run of weights is stored together with its scales."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+
+from tensorkiln import compose
+from tensorkiln.compose.narrow_floats import decoded
+from tensorkiln.errors import ModelError
+from tensorkiln.ir import symbols
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.symbols import Shape
+from tensorkiln.ir.types import FLOAT16, FLOAT32, INT8, INT32, UINT8, Array, DType
+
+_NONLINEAR_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], FLOAT32)
+# Twice the E2M1 numbers, against half the scale: the largest scale would overflow otherwise. No zero is negative.
+_DOUBLED_E2M1 = np.arange(16, dtype=UINT8).view(ml_dtypes.float4_e2m1fn).astype(FLOAT32) * 2 + 0
+_HALVED_POWERS = np.ldexp(1.0, np.arange(256) - 128).astype(FLOAT32)
+
+# Every tensor below is a matrix with a row for each block.
+
+
+def _rows(x: Value) -> Value:
+    return compose.flatten(x, 1)
+
+
+def _runs(x: Value, length: int) -> Value:
+    return compose.reshape(x, (x.shape[0], symbols.quotient(x.shape[1], length), length))
+
+
+def _fields(x: Value, bits: int, run: int = 1) -> Value:
+    """Each run of bytes gives the lowest field of all its bytes, then the next field of all, and so on."""
+    shifts = np.arange(0, 8, bits, dtype=UINT8)[:, None]
+    return _rows((compose.unsqueeze(_runs(x, run), 2) >> shifts) & ((1 << bits) - 1))
+
+
+def _float(x: Value, dtype: DType = FLOAT16) -> Value:
+    word = np.dtype(f"uint{8 * dtype.itemsize}")
+    bits = compose.reduce("add", compose.cast(x, word) << np.arange(0, 8 * dtype.itemsize, 8, dtype=word), [1])
+    return compose.cast(compose.bitcast(bits, dtype), FLOAT32)
+
+
+def _levels(codes: Value, zero: int = 0) -> Value:
+    return compose.cast(codes, FLOAT32) - zero if zero else compose.cast(codes, FLOAT32)
+
+
+def _signed(x: Value) -> Value:
+    return _levels(compose.bitcast(x, INT8))
+
+
+def _looked_up(table: Array, codes: Value) -> Value:
+    return compose.gather(Value.of(table), compose.cast(codes, INT32))
+
+
+def _grouped(levels: Value, scales: Value, minima: Value | None = None) -> Value:
+    """Each scale serves an equal run of levels."""
+    [length] = compose.fixed(symbols.quotient(levels.shape[1], scales.shape[1]))
+    scaled = _runs(levels, length) * compose.unsqueeze(scales, 2)
+    return _rows(scaled if minima is None else scaled - compose.unsqueeze(minima, 2))
+
+
+def _five_bits(high: Value, low: Value) -> Value:
+    return _fields(low, 4, 16) | (_fields(high, 1) << 4)
+
+
+def _q2_k(groups: Value, codes: Value, scale: Value, minimum: Value) -> Value:
+    scales, minima = _float(scale) * _levels(groups & 15), _float(minimum) * _levels(groups >> 4)
+    return _grouped(_levels(_fields(codes, 2, 32)), scales, minima)
+
+
+def _q3_k(high: Value, low: Value, groups_low: Value, groups_high: Value, scale: Value) -> Value:
+    groups = _fields(groups_low, 4, 8) | (_fields(groups_high, 2, 4) << 4)
+    codes = _fields(low, 2, 32) | (_fields(high, 1, 32) << 2)
+    return _grouped(_levels(codes, 4), _float(scale) * _levels(groups, 32))
+
+
+def _q4_k(scale: Value, minimum: Value, groups: Value, low: Value, high: Value | None = None) -> Value:
+    """Four scales and four minima fill six bits of a byte. The other eight have their top bits above those."""
+    first, second, rest = compose.split(groups, 1, (4, 4, 4))
+    scales, minima = (
+        _float(factor) * _levels(compose.concat([whole & 63, nibbles | (whole >> 6 << 4)], 1))
+        for factor, whole, nibbles in ((scale, first, rest & 15), (minimum, second, rest >> 4))
+    )
+    codes = _fields(low, 4, 32)
+    return _grouped(_levels(codes if high is None else codes | (_fields(high, 1, 32) << 4)), scales, minima)
+
+
+def _q6_k(low: Value, high: Value, groups: Value, scale: Value) -> Value:
+    return _grouped(_levels(_fields(low, 4, 64) | (_fields(high, 2, 32) << 4), 32), _float(scale) * _signed(groups))
+
+
+def _iq4_xs(scale: Value, groups_high: Value, groups_low: Value, codes: Value) -> Value:
+    groups = _fields(groups_low, 4) | (_fields(groups_high, 2) << 4)
+    return _grouped(_looked_up(_NONLINEAR_LEVELS, _fields(codes, 4, 16)), _float(scale) * _levels(groups, 32))
+
+
+def _tq1_0(first: Value, second: Value, last: Value, scale: Value) -> Value:
+    """A byte is a fraction in base 3: a wrapping product moves a digit to the front."""
+    moved = [
+        _rows(compose.unsqueeze(run, 1) * (3 ** np.arange(digits, dtype=UINT8))[:, None])
+        for run, digits in ((first, 5), (second, 5), (last, 4))
+    ]
+    return _levels((compose.cast(compose.concat(moved, 1), INT32) * 3) >> 8, 1) * _float(scale)
+
+
+def _nvfp4(groups: Value, codes: Value) -> Value:
+    """A scale is E4M3 whose sign bit is ignored. Its NaN means zero, or with that bit set, the next number."""
+    magnitudes = decoded(compose.bitcast(groups & 127, np.dtype(ml_dtypes.float8_e4m3fn)))
+    scales = compose.where(compose.equal(groups, 127), 0, compose.where(compose.equal(groups, 255), 480, magnitudes))
+    return _grouped(_looked_up(_DOUBLED_E2M1, _fields(codes, 4, 8)), scales * 0.5)
+
+
+def _offset(scale: Value, codes: Value, *, bits: int, run: int, zero: int) -> Value:
+    return _levels(_fields(codes, bits, run), zero) * _float(scale)
+
+
+@dataclass(frozen=True)
+class BlockFormat:
+    elements: int
+    widths: tuple[int, ...]
+    """The bytes in each of a block's parts, which `decode` takes in this order."""
+    decode: Callable[..., Value]
+
+
+BLOCK_FORMATS: Mapping[str, BlockFormat] = {
+    "q1_0": BlockFormat(128, (2, 16), lambda scale, codes: (_levels(_fields(codes, 1)) * 2 - 1) * _float(scale)),
+    "q2_0": BlockFormat(64, (2, 16), partial(_offset, bits=2, run=1, zero=1)),
+    "q4_0": BlockFormat(32, (2, 16), partial(_offset, bits=4, run=16, zero=8)),
+    "q4_1": BlockFormat(
+        32, (2, 2, 16), lambda scale, base, codes: _offset(scale, codes, bits=4, run=16, zero=0) + _float(base)
+    ),
+    "q5_0": BlockFormat(32, (2, 4, 16), lambda scale, *codes: _levels(_five_bits(*codes), 16) * _float(scale)),
+    "q5_1": BlockFormat(
+        32, (2, 2, 4, 16), lambda scale, base, *codes: _levels(_five_bits(*codes)) * _float(scale) + _float(base)
+    ),
+    "q8_0": BlockFormat(32, (2, 32), lambda scale, codes: _signed(codes) * _float(scale)),
+    "q8_1": BlockFormat(32, (2, 2, 32), lambda scale, _, codes: _signed(codes) * _float(scale)),
+    "q2_k": BlockFormat(256, (16, 64, 2, 2), _q2_k),
+    "q3_k": BlockFormat(256, (32, 64, 8, 4, 2), _q3_k),
+    "q4_k": BlockFormat(256, (2, 2, 12, 128), _q4_k),
+    "q5_k": BlockFormat(256, (2, 2, 12, 32, 128), lambda *parts: _q4_k(*parts[:3], low=parts[4], high=parts[3])),
+    "q6_k": BlockFormat(256, (128, 64, 16, 2), _q6_k),
+    "q8_k": BlockFormat(256, (4, 256, 32), lambda scale, codes, _: _signed(codes) * _float(scale, FLOAT32)),
+    "iq4_nl": BlockFormat(
+        32, (2, 16), lambda scale, codes: _looked_up(_NONLINEAR_LEVELS, _fields(codes, 4, 16)) * _float(scale)
+    ),
+    "iq4_xs": BlockFormat(256, (2, 2, 4, 128), _iq4_xs),
+    "tq1_0": BlockFormat(256, (32, 16, 4, 2), _tq1_0),
+    "tq2_0": BlockFormat(256, (64, 2), lambda codes, scale: _offset(scale, codes, bits=2, run=32, zero=1)),
+    "mxfp4": BlockFormat(
+        32,
+        (1, 16),
+        lambda power, codes: _looked_up(_DOUBLED_E2M1, _fields(codes, 4, 16)) * _looked_up(_HALVED_POWERS, power),
+    ),
+    "nvfp4": BlockFormat(64, (4, 32), _nvfp4),
+}
+
+
+def decode_blocks(payload: Value, format: BlockFormat, shape: tuple[int, ...]) -> Value:
+    """The float32 tensor that a vector of bytes stores."""
+    if payload.dtype != UINT8 or payload.rank != 1:
+        raise ModelError(f"{payload.type} is not a vector of bytes")
+    if not shape or min(shape) < 0 or shape[-1] % format.elements:
+        raise ModelError(f"the shape {shape} does not end in whole blocks of {format.elements}")
+    layout: Shape = (math.prod(shape) // format.elements, sum(format.widths))
+    compose.builder().equal(payload.shape[0], symbols.product(layout), "the numbers of bytes given and needed")
+    return compose.reshape(format.decode(*compose.split(compose.reshape(payload, layout), 1, format.widths)), shape)
