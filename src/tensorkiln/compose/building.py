@@ -168,7 +168,7 @@ class Builder(Requirements):
         ):
             array = np.array(operand, object)
             [value] = self.apply(FromSizes(tuple(array.ravel().tolist()), array.shape, INT64))
-            return value if dtype in (None, INT64) else self.apply(Cast(dtype or INT64), value)[0]
+            return value if dtype is None or dtype == INT64 else self.apply(Cast(dtype), value)[0]
         array = np.asarray(operand)
         if dtype is None and not isinstance(operand, np.ndarray | np.generic) and array.dtype.kind == "f":
             dtype = FLOAT32 if array.size else INT64
