@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from tensorkiln.compose.basics import tensor
 from tensorkiln.compose.building import Builder, builder
-from tensorkiln.compose.examples import NeedsExampleError
-from tensorkiln.compose.shapes import reshape
+from tensorkiln.compose.examples import Examples, NeedsExampleError
+from tensorkiln.compose.sequences import content, optional_like, optional_type
+from tensorkiln.compose.shapes import reshape, unsqueeze
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Graph, Value
@@ -36,6 +37,8 @@ def _common_type(left: Type, right: Type, hidden: frozenset[Symbol], fresh: list
                 fresh.append(Symbol())
                 shape[axis] = fresh[-1].size
         return left.with_shape(tuple(shape))
+    if isinstance(left, OptionalType) or isinstance(right, OptionalType):
+        left, right = optional_type(left), optional_type(right)
     if isinstance(left, SequenceType | OptionalType) and isinstance(right, SequenceType | OptionalType):
         if left == right:
             return left
@@ -72,6 +75,9 @@ def _native_branch(outer: Builder, condition: Size, if_true: Branch, if_false: B
     types = [type for left, right in pairs if (type := _common_type(left.type, right.type, hidden, fresh))]
     if len(types) != len(true_graph.outputs):
         return None
+    for arm in arms:
+        with arm.active():
+            arm.graph.set_outputs(list(map(optional_like, arm.graph.outputs, types)))
     captured = list(arms[0].captures | arms[1].captures)
     for arm in arms:
         arm.graph.inputs = [arm.captures.get(value) or arm.graph.add_input(value.type) for value in captured]
@@ -84,15 +90,32 @@ def loop(limit: Size, initial: Sequence[Value], step: Callable[[Size, list[Value
     The body is built again, for open sizes, where an iteration changes the size of what it carries.
     """
     outer, limit = builder(), symbols.maximum(limit, 0)
+    if limit == 1:
+        _, last, rows = step(0, list(initial))
+        return [*last, *(unsqueeze(row, 0) for row in rows)]
+    try:
+        return _native_loop(outer, limit, initial, step, runs=bool(outer.examples and outer.examples.size(limit)))
+    except NeedsExampleError:
+        if not outer.examples or outer.examples.size(limit):
+            raise
+    return _native_loop(outer, limit, initial, step, runs=True)  # the stacks need ranks even where they are empty
+
+
+def _native_loop(
+    outer: Builder, limit: Size, initial: Sequence[Value], step: Callable[[Size, list[Value]], Step], *, runs: bool
+) -> list[Value]:
+    """The body is built on the examples' first iteration if it `runs`."""
     types = [value.type for value in initial]
     fresh: list[Symbol] = []
     while True:
         index = Symbol(upper=max(symbols.upper_bound(limit) - 1, 0))
-        inner = _loop_builder(outer, limit, index, initial, types, fresh)
+        initial = list(map(optional_like, initial, types))
+        inner = _loop_builder(outer, outer.examples if runs else None, index, initial, types, fresh)
         with inner.active():
             going, carried, rows = step(index.size, list(inner.graph.inputs))
             going = tensor(True, BOOL) if going is None else reshape(going, ())
-            inner.graph.set_outputs([inner.local(value) for value in (going, *carried, *rows)])
+            passed_on = map(optional_like, carried, types)
+            inner.graph.set_outputs([inner.local(value) for value in (going, *passed_on, *rows)])
         if len(carried) != len(initial):
             raise ModelError(f"a loop takes {len(initial)} values and gives back {len(carried)}")
         wider = [_carried_type(type, value.type, fresh) for type, value in zip(types, carried, strict=True)]
@@ -110,14 +133,22 @@ def loop(limit: Size, initial: Sequence[Value], step: Callable[[Size, list[Value
         types.append(element.with_shape((count, *element.shape)))
     used = symbols.symbols_in(size for type in types if isinstance(type, TensorType) for size in type.shape)
     operator = Loop(limit, index, len(initial), inner.graph, tuple(types), tuple(s for s in fresh if s in used))
-    return list(outer.apply(operator, *initial, *inner.captures))
+    results = list(outer.apply(operator, *initial, *inner.captures))
+    for position, value in enumerate(carried):
+        if not isinstance(value.type, OptionalType):
+            results[position] = content(results[position])
+    return results
 
 
 def _loop_builder(
-    outer: Builder, limit: Size, index: Symbol, initial: Sequence[Value], types: Sequence[Type], fresh: list[Symbol]
+    outer: Builder,
+    examples: Examples | None,
+    index: Symbol,
+    initial: Sequence[Value],
+    types: Sequence[Type],
+    fresh: list[Symbol],
 ) -> Builder:
     """The body's examples are those of the first iteration."""
-    examples = outer.examples if outer.examples and outer.examples.size(limit) else None
     inner = Builder(Graph(), examples, outer)
     inner.loop_indices += (index.size,)
     for value, type in zip(initial, types, strict=True):

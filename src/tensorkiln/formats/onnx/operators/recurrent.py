@@ -1,0 +1,221 @@
+"""Recurrent layers."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tensorkiln import compose
+from tensorkiln.compose import activations as functions
+from tensorkiln.compose import recurrent
+from tensorkiln.compose.indexing import checked_lengths
+from tensorkiln.compose.recurrent import Activation, Cell
+from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.formats.onnx.table import imports
+from tensorkiln.ir.graph import Value
+
+Direction = Literal["forward", "reverse", "bidirectional"]
+_REVERSALS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+
+_ACTIVATIONS: Mapping[str, tuple[Callable[..., Value], tuple[float | None, ...]]] = {
+    "relu": (functions.relu, ()),
+    "tanh": (compose.tanh, ()),
+    "sigmoid": (compose.sigmoid, ()),
+    "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
+    "leakyrelu": (functions.leaky_relu, (0.01,)),
+    "thresholdedrelu": (functions.thresholded_relu, (1.0,)),
+    "scaledtanh": (lambda x, alpha, beta: compose.tanh(x * beta) * alpha, (None, None)),
+    "hardsigmoid": (functions.hard_sigmoid, (0.2, 0.5)),
+    "elu": (functions.elu, (1.0,)),
+    "softsign": (functions.softsign, ()),
+    "softplus": (functions.softplus, ()),
+}
+"""Each function, with the defaults of the alpha and beta that it takes."""
+
+
+def _activations(
+    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float], defaults: Sequence[str], direction: Direction
+) -> list[list[Activation]]:
+    """The functions of each direction. Only those that take an alpha or a beta use one up."""
+    supplies = iter(alphas), iter(betas)
+
+    def activation(name: str) -> Activation:
+        if name.lower() not in _ACTIVATIONS:
+            raise UnsupportedError(f"the activation {name!r}")
+        function, fallbacks = _ACTIVATIONS[name.lower()]
+        parameters = [next(supply, fallback) for supply, fallback in zip(supplies, fallbacks, strict=False)]
+        if None in parameters:
+            raise ModelError(f"the activation {name} needs an alpha and a beta")
+        return lambda x: function(x, *parameters)
+
+    each, count = len(defaults), len(_REVERSALS[direction])
+    names = names or [*defaults] * count
+    if len(names) not in (each * count, each * 2):
+        raise ModelError(f"{each * count} activations are needed, not {len(names)}")
+    return [list(map(activation, names[start : start + each])) for start in range(0, each * count, each)]
+
+
+def _clipped(activation: Activation, clip: float | None) -> Activation:
+    return activation if clip is None else lambda x: activation(compose.clip(x, -clip, clip))
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """What the three operators share. `weights`, `recurrence` and `bias` have the directions as their first axis."""
+
+    gates: int
+    weights: Value
+    recurrence: Value
+    bias: Value | None
+    direction: Direction
+    hidden_size: int | None
+
+    def __post_init__(self) -> None:
+        count, units = len(_REVERSALS[self.direction]), self.hidden_size or self.recurrence.shape[-1]
+        same_shape = functools.partial(compose.builder().same_shape, what="a layer's weights and what it needs")
+        same_shape(self.weights.shape[:-1], (count, self.gates * units))
+        same_shape(self.recurrence.shape, (count, self.gates * units, units))
+        if self.bias is not None:
+            same_shape(self.bias.shape, (count, 2 * self.gates * units))
+
+    def matrix(self, weights: Value, side: int) -> Value:
+        return compose.transpose(compose.widened(compose.pick(weights, 0, side)), (1, 0))
+
+    def biases(self, side: int) -> list[Value]:
+        """The input's and the state's, or none."""
+        if self.bias is None:
+            return []
+        return compose.split(compose.widened(compose.pick(self.bias, 0, side)), 0, [self.weights.shape[1]] * 2)
+
+    def summed_bias(self, side: int) -> Value | None:
+        return functools.reduce(Value.__add__, biases) if (biases := self.biases(side)) else None
+
+    def run(
+        self,
+        x: Value,
+        cells: Sequence[tuple[Cell, Value | None]],
+        lengths: Value | None,
+        initial: Sequence[Value | None],
+        layout: int,
+    ) -> list[Value]:
+        """`cells` has each direction's cell and the bias of its input projection."""
+        compose.builder().equal(x.rank, 3, "the ranks of the input and a batch of sequences")
+        sequence = compose.move_axis(compose.widened(x), layout, 0)
+        steps, batch, _ = sequence.shape
+        shape = (len(cells), batch, self.recurrence.shape[-1])
+        states = [
+            compose.full(shape, 0, sequence.dtype) if state is None else compose.move_axis(state, layout, 0)
+            for state in initial
+        ]
+        for state in states:
+            compose.builder().same_shape(state.shape, shape, "an initial state and what the layer needs")
+        lengths = lengths and checked_lengths(lengths, batch, steps)
+        sides = []
+        for side, ((cell, bias), reverse) in enumerate(zip(cells, _REVERSALS[self.direction], strict=True)):
+            projected = recurrent.affine(sequence, self.matrix(self.weights, side), bias)
+            first = [compose.widened(compose.pick(state, 0, side)) for state in states]
+            outputs, last = recurrent.run_cell(cell, projected, first, reverse=reverse, lengths=lengths)
+            if lengths is not None:  # as in ONNX Runtime, an empty sequence ends in zeros
+                last = [compose.where(compose.unsqueeze(lengths, 1) > 0, state, 0) for state in last]
+            sides.append([compose.move_axis(outputs, 0, layout), *last])
+        axes = [1 + layout, *[layout] * len(states)]
+        return [
+            compose.narrowed(compose.stack(parts, axis), x.dtype) for axis, *parts in zip(axes, *sides, strict=True)
+        ]
+
+
+@imports("RNN")
+def rnn(
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    *,
+    activations: tuple[str, ...] = (),
+    activation_alpha: tuple[float, ...] = (),
+    activation_beta: tuple[float, ...] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    layout: Literal[0, 1] = 0,
+) -> list[Value]:
+    layer = _Layer(1, weights, recurrence, bias, direction, hidden_size)
+    chosen = _activations(activations, activation_alpha, activation_beta, ["Tanh"], direction)
+    cells = [
+        (recurrent.PlainCell(layer.matrix(recurrence, side), _clipped(activation, clip)), layer.summed_bias(side))
+        for side, [activation] in enumerate(chosen)
+    ]
+    return layer.run(x, cells, lengths, [initial_h], layout)
+
+
+@imports("GRU")
+def gru(
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    *,
+    activations: tuple[str, ...] = (),
+    activation_alpha: tuple[float, ...] = (),
+    activation_beta: tuple[float, ...] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    layout: Literal[0, 1] = 0,
+    linear_before_reset: int = 0,
+) -> list[Value]:
+    layer, units = _Layer(3, weights, recurrence, bias, direction, hidden_size), recurrence.shape[-1]
+    chosen = _activations(activations, activation_alpha, activation_beta, ["Sigmoid", "Tanh"], direction)
+    cells = []
+    for side, pair in enumerate(chosen):
+        outer_bias, inner_bias = layer.summed_bias(side), None
+        if linear_before_reset and bias is not None:
+            input_bias, state_bias = layer.biases(side)
+            gate_bias, inner_bias = compose.split(state_bias, 0, (2 * units, units))
+            outer_bias = input_bias + compose.pad(gate_bias, (0,), (units,))
+        matrix, clipped = layer.matrix(recurrence, side), [_clipped(activation, clip) for activation in pair]
+        cells.append((recurrent.GruCell(matrix, bool(linear_before_reset), inner_bias, *clipped), outer_bias))
+    return layer.run(x, cells, lengths, [initial_h], layout)
+
+
+@imports("LSTM")
+def lstm(
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    initial_c: Value | None = None,
+    peepholes: Value | None = None,
+    *,
+    activations: tuple[str, ...] = (),
+    activation_alpha: tuple[float, ...] = (),
+    activation_beta: tuple[float, ...] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    input_forget: Literal[0, 1] = 0,
+    layout: Literal[0, 1] = 0,
+) -> list[Value]:
+    """As in ONNX Runtime, `clip` bounds what enters the gates, and not the memory."""
+    layer = _Layer(4, weights, recurrence, bias, direction, hidden_size)
+    chosen = _activations(activations, activation_alpha, activation_beta, ["Sigmoid", "Tanh", "Tanh"], direction)
+    if peepholes is not None:
+        compose.builder().same_shape(peepholes.shape, (len(chosen), 3 * recurrence.shape[-1]), "peepholes and gates")
+    cells = []
+    for side, (gate, candidate, output) in enumerate(chosen):
+        cell = recurrent.LstmCell(
+            layer.matrix(recurrence, side),
+            peepholes and compose.widened(compose.pick(peepholes, 0, side)),
+            _clipped(gate, clip),
+            _clipped(candidate, clip),
+            output,
+            coupled=bool(input_forget),
+        )
+        cells.append((cell, layer.summed_bias(side)))
+    return layer.run(x, cells, lengths, [initial_h, initial_c], layout)

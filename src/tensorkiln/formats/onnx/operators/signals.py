@@ -1,0 +1,110 @@
+"""Fourier transforms, windows and mel filters."""
+
+from typing import Literal
+
+from tensorkiln import compose
+from tensorkiln.compose import Sizes, fourier
+from tensorkiln.compose.indexing import require_all
+from tensorkiln.errors import ModelError
+from tensorkiln.formats.onnx.dtypes import dtype_of
+from tensorkiln.formats.onnx.table import imports
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.types import FLOAT64
+
+_MEL_KNEE_HERTZ = 700
+
+
+@imports("DFT")
+def dft(
+    x: Value,
+    dft_length: Value | None = None,
+    axis: Sizes | None = None,
+    *,
+    inverse: Literal[0, 1] = 0,
+    onesided: Literal[0, 1] = 0,
+    opset: int,
+) -> Value:
+    [chosen] = compose.axes_of(x, (1 if opset < 20 else -2) if axis is None else axis)
+    if chosen == x.rank - 1:
+        raise ModelError("the last axis holds the parts of complex numbers, and cannot be transformed")
+    signal, samples = compose.move_axis(x, chosen, -2), x.shape[chosen]
+    if inverse and onesided:
+        result = fourier.inverse_real_dft(signal, 2 * (samples - 1) if dft_length is None else compose.size(dft_length))
+    else:
+        length = samples if dft_length is None else compose.size(dft_length)
+        result = fourier.dft(signal, length, inverse=bool(inverse), onesided=bool(onesided))
+    return compose.move_axis(result, -2, chosen)
+
+
+@imports("STFT")
+def stft(
+    signal: Value,
+    frame_step: Value,
+    window: Value | None = None,
+    frame_length: Value | None = None,
+    *,
+    onesided: Literal[0, 1] = 1,
+) -> Value:
+    """Exporters leave out the last axis of a real signal."""
+    wide = compose.widened(compose.unsqueeze(signal, 2) if signal.rank == 2 else signal)
+    compose.builder().equal(wide.rank, 3, "the ranks of the input and a batch of signals")
+    length = wide.shape[1] if window is None else window.tensor.count
+    if frame_length is not None and window is not None:
+        length = compose.builder().equal(length, compose.size(frame_length), "the lengths of the window and a frame")
+    elif frame_length is not None:
+        length = compose.size(frame_length)
+    frames = fourier.frames(wide, length, compose.size(frame_step))
+    if window is not None:
+        frames = frames * compose.reshape(compose.widened(window), (length, 1))
+    return compose.narrowed(fourier.dft(frames, length, onesided=bool(onesided)), signal.dtype)
+
+
+def _window(size: Value, coefficients: tuple[float, ...], periodic: int, output_datatype: int) -> Value:
+    window = fourier.cosine_window(compose.size(size), coefficients, periodic=bool(periodic))
+    return compose.cast(window, dtype_of(output_datatype))
+
+
+@imports("HannWindow")
+def hann_window(size: Value, *, periodic: Literal[0, 1] = 1, output_datatype: int = 1) -> Value:
+    return _window(size, (0.5, -0.5), periodic, output_datatype)
+
+
+@imports("HammingWindow")
+def hamming_window_before_29(size: Value, *, periodic: Literal[0, 1] = 1, output_datatype: int = 1) -> Value:
+    return _window(size, (25 / 46, -21 / 46), periodic, output_datatype)
+
+
+@imports("HammingWindow", since=29)
+def hamming_window(
+    size: Value, *, alpha: float = 0.54, beta: float = 0.46, periodic: Literal[0, 1] = 1, output_datatype: int = 1
+) -> Value:
+    return _window(size, (alpha, -beta), periodic, output_datatype)
+
+
+@imports("BlackmanWindow")
+def blackman_window(size: Value, *, periodic: Literal[0, 1] = 1, output_datatype: int = 1) -> Value:
+    return _window(size, (0.42, -0.5, 0.08), periodic, output_datatype)
+
+
+@imports("MelWeightMatrix")
+def mel_weight_matrix(
+    band_count: Value, dft_length: Value, sample_rate: Value, lower: Value, upper: Value, *, output_datatype: int = 1
+) -> Value:
+    """The triangles' corners are evenly spaced in mels, stop one space short of `upper`, and fall on whole bins."""
+    bands, length = compose.size(band_count), compose.size(dft_length)
+    rate, lower, upper = (compose.cast(compose.reshape(x, ()), FLOAT64) for x in (sample_rate, lower, upper))
+
+    def bin_of(hertz: Value) -> Value:
+        return compose.floor(hertz * (length + 1) / rate)
+
+    edges = bin_of(compose.stack([lower, upper], 0))
+    require_all((edges >= 0) & (edges <= length // 2), "an edge of the mel bands is outside the spectrum")
+    low, high = (compose.elementwise("log1p", hertz / _MEL_KNEE_HERTZ) for hertz in (lower, upper))
+    places = compose.cast(compose.iota(bands + 2), FLOAT64)
+    spaced = compose.elementwise("expm1", places * ((high - low) / (bands + 2)) + low) * _MEL_KNEE_HERTZ
+    corners = bin_of(spaced)
+    left, peak, right = (compose.narrow(corners, 0, start, bands) for start in range(3))
+    bins = compose.unsqueeze(compose.cast(compose.iota(length // 2 + 1), FLOAT64), 1)
+    rising = 1 - (peak - bins) / compose.maximum(peak - left, 1)
+    falling = 1 - (bins - peak) / compose.maximum(right - peak, 1)
+    return compose.cast(compose.maximum(compose.minimum(rising, falling), 0), dtype_of(output_datatype))
