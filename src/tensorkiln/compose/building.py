@@ -153,7 +153,8 @@ class Builder(Requirements):
         if value not in self._read_sizes:
             bounds = (0, 1) if value.dtype == BOOL else (-symbols.LARGEST_EXTENT, symbols.LARGEST_EXTENT)
             fresh = tuple(Symbol("", *bounds) for _ in range(self.fix(value.tensor.count)))
-            self.apply(ToSizes(fresh), value if value.dtype == INT64 else self.apply(Cast(INT64), value)[0])
+            [counted] = [value] if value.tensor.count == len(fresh) else self.apply(Reshape((len(fresh),)), value)
+            self.apply(ToSizes(fresh), counted if value.dtype == INT64 else self.apply(Cast(INT64), counted)[0])
             self._read_sizes[value] = tuple(symbol.size for symbol in fresh)
         return self._read_sizes[value]
 
