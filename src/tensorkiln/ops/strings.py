@@ -81,18 +81,18 @@ class JoinStrings(_OnStrings):
         return [_each(str.__add__, *inputs)]
 
 
+def change_case(text: str, *, upper: bool) -> str:
+    """Letter by letter, whatever surrounds it. A letter whose other case is several letters stays."""
+    others = map(str.upper if upper else str.lower, text)
+    return "".join(other if len(other) == 1 else letter for letter, other in zip(text, others, strict=True))
+
+
 @dataclass(frozen=True)
 class ChangeCase(_OnStrings):
-    """Letter by letter, whatever surrounds it. A letter whose other case is several letters stays."""
-
     upper: bool
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
-        def change(letter: str) -> str:
-            changed = letter.upper() if self.upper else letter.lower()
-            return changed if len(changed) == 1 else letter
-
-        return [_each(lambda text: "".join(map(change, text)), inputs[0])]
+        return [_each(lambda text: change_case(text, upper=self.upper), inputs[0])]
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class FindStrings(_OnStrings):
 class SplitStrings(Operator):
     """Gives the parts along a new last axis, filled up to `width` with empty strings, then their numbers.
 
-    An empty delimiter means runs of whitespace. An empty string has no parts. A negative `most_splits` is no limit.
+    No delimiter means runs of ASCII whitespace. An empty string has no parts. A negative `most_splits` is no limit.
     """
 
     delimiter: str
@@ -149,4 +149,5 @@ class SplitStrings(Operator):
     def _parts(self, text: str) -> list[str]:
         if self.delimiter:
             return text.split(self.delimiter, self.most_splits) if text else []
-        return text.strip().split(None, self.most_splits)
+        parts = text.encode(errors="surrogateescape").strip().split(None, self.most_splits)
+        return [part.decode(errors="surrogateescape") for part in parts]

@@ -47,9 +47,8 @@ def _mask_bias(mask: Value, keys: Size, dtype: DType, opset: int) -> Value:
         return bias
     width, untouched = bias.shape[-1], (0,) * bias.rank
     compose.require(symbols.less_equal(width, symbols.maximum(keys, 1)), "a mask of {} keys for {}", width, keys)
-    if compose.builder().decide(symbols.less_equal(keys, width), likely=True):
-        return bias
-    if opset < 24 and compose.builder().decide(symbols.equal(width, 1), likely=True):
+    fits = symbols.either(symbols.less_equal(keys, width), symbols.equal(width, 1) if opset < 24 else 0)
+    if compose.builder().decide(fits, likely=width != 1):
         return bias
     padded = compose.pad(bias, untouched, (*untouched[1:], keys - width), -math.inf)
     return compose.reshape(padded, (*bias.shape[:-1], keys))

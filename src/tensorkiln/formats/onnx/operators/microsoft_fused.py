@@ -1,0 +1,170 @@
+"""Fused activations, products and normalisations that ONNX Runtime's optimisers write into models."""
+
+from collections.abc import Callable, Mapping
+from typing import Literal
+
+from tensorkiln import compose
+from tensorkiln.compose import activations, normalization
+from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.formats.onnx.operators.products import gemm
+from tensorkiln.formats.onnx.table import MICROSOFT, imports
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.types import FLOAT32, INT32
+
+_FUSED_ACTIVATIONS: Mapping[str, Callable[..., Value]] = {
+    "": lambda x: x,
+    "Relu": activations.relu,
+    "Tanh": compose.tanh,
+    "Sigmoid": compose.sigmoid,
+    "Softplus": activations.softplus,
+    "Softsign": activations.softsign,
+    "Elu": activations.elu,
+    "ScaledTanh": lambda x, alpha, beta: compose.tanh(x * beta) * alpha,
+    "ParametricSoftplus": lambda x, alpha, beta: activations.softplus(x * beta) * alpha,
+    "Celu": lambda x, alpha=1.0: activations.celu(x, alpha),
+    "LeakyRelu": lambda x, alpha=0.01: activations.leaky_relu(x, alpha),
+    "ThresholdedRelu": lambda x, alpha=1.0: activations.thresholded_relu(x, alpha),
+    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: activations.hard_sigmoid(x, alpha, beta),
+    "Selu": lambda x, alpha=1.67326319, gamma=1.05070102: activations.selu(x, alpha, gamma),
+}
+
+
+def _total(first: Value, *others: Value | None) -> Value:
+    """The widened sum of those that are given."""
+    return sum((compose.widened(x) for x in others if x is not None), compose.widened(first))
+
+
+@imports("Gelu", "BiasGelu", domain=MICROSOFT)
+def bias_gelu(x: Value, bias: Value | None = None) -> Value:
+    return compose.narrowed(activations.gelu(_total(x, bias)), x.dtype)
+
+
+@imports("FastGelu", domain=MICROSOFT)
+def fast_gelu(x: Value, bias: Value | None = None) -> Value:
+    return compose.narrowed(activations.gelu(_total(x, bias), approximate=True), x.dtype)
+
+
+@imports("QuickGelu", domain=MICROSOFT)
+def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
+    return activations.silu(x, alpha)
+
+
+@imports("FusedMatMul", domain=MICROSOFT)
+def fused_matmul(
+    a: Value,
+    b: Value,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Value:
+    def arranged(x: Value, rows_first: int, transposed: int) -> Value:
+        if rows_first:
+            x = compose.move_axis(x, 0, -2)
+        return compose.widened(compose.move_axis(x, -1, -2) if transposed and x.rank > 1 else x)
+
+    product = compose.matmul(arranged(a, transBatchA, transA), arranged(b, transBatchB, transB))
+    return compose.narrowed(product if alpha == 1 else product * alpha, a.dtype)
+
+
+@imports("FusedGemm", domain=MICROSOFT)
+def fused_gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+) -> Value:
+    if activation not in _FUSED_ACTIVATIONS:
+        raise UnsupportedError(f"activation={activation!r}")
+    options = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    product = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB, opset=13)
+    return _FUSED_ACTIVATIONS[activation](product, **{name: x for name, x in options.items() if x is not None})
+
+
+@imports("GroupNorm", domain=MICROSOFT)
+def group_norm(
+    x: Value,
+    gamma: Value,
+    beta: Value,
+    *,
+    groups: int,
+    activation: Literal[0, 1],
+    channels_last: Literal[0, 1] = 1,
+    epsilon: float = 1e-5,
+) -> Value:
+    channel_axis = -1 if channels_last else 1
+    result = normalization.group_norm(compose.widened(x), gamma, beta, groups, epsilon, channel_axis=channel_axis)
+    return compose.narrowed(activations.silu(result) if activation else result, x.dtype)
+
+
+def _inverse_root(square: Value, epsilon: float) -> Value:
+    return compose.cast(1 / compose.sqrt(square + epsilon), FLOAT32)
+
+
+@imports("SimplifiedLayerNormalization")
+@imports("SimplifiedLayerNormalization", domain=MICROSOFT)
+def simplified_layer_normalization(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: Literal[1] = 1
+) -> list[Value]:
+    axes, wide = range(compose.axis_of(x, axis), x.rank), compose.widened(x)
+    result = compose.narrowed(normalization.rms_norm(wide, scale, axes, epsilon), scale.dtype)
+    return [result, _inverse_root(compose.mean(wide * wide, axes), epsilon)]
+
+
+@imports("SkipLayerNormalization", domain=MICROSOFT)
+def skip_layer_normalization(
+    x: Value, skip: Value, gamma: Value, beta: Value | None = None, bias: Value | None = None, *, epsilon: float = 1e-12
+) -> list[Value]:
+    total = _total(x, skip, bias)
+    mean, variance = normalization.moments(total, [-1])
+    result = compose.narrowed(normalization.layer_norm(total, gamma, beta, [-1], epsilon), x.dtype)
+    return [result, compose.cast(mean, FLOAT32), _inverse_root(variance, epsilon), compose.narrowed(total, x.dtype)]
+
+
+@imports("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+def skip_simplified_layer_normalization(
+    x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
+) -> list[Value]:
+    total = _total(x, skip, bias)
+    result, inverse = simplified_layer_normalization(total, gamma, epsilon=epsilon)
+    return [result, compose.full(inverse.shape, 0, FLOAT32), inverse, compose.narrowed(total, x.dtype)]
+
+
+@imports("EmbedLayerNormalization", domain=MICROSOFT)
+def embed_layer_normalization(
+    input_ids: Value,
+    segment_ids: Value | None,
+    word_embedding: Value,
+    position_embedding: Value,
+    segment_embedding: Value | None,
+    gamma: Value,
+    beta: Value,
+    mask: Value | None = None,
+    position_ids: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: Literal[0, 1] = 1,
+) -> list[Value]:
+    if input_ids.rank != 2 or (segment_ids is None) != (segment_embedding is None):
+        raise ModelError("the tokens are a matrix, and segments come together with their embedding")
+    batch, length = input_ids.shape
+    total = _total(
+        compose.gather(word_embedding, input_ids),
+        compose.gather(position_embedding, position_ids or compose.iota(length)),
+        compose.gather(segment_embedding, segment_ids) if segment_embedding and segment_ids else None,
+    )
+    lengths = compose.full((batch,), 0, INT32)
+    if mask is not None:
+        lengths = compose.reduce("add", compose.cast(compose.equal(mask, 1), INT32), [1], keep=False)
+    result = normalization.layer_norm(total, gamma, beta, [-1], epsilon)
+    return [compose.narrowed(result, word_embedding.dtype), lengths, compose.narrowed(total, word_embedding.dtype)]
