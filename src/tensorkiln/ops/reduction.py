@@ -92,8 +92,10 @@ class ArgExtreme(Operator):
 
 def softmax(x: Array, axis: int, *, logarithm: bool = False) -> Array:
     shifted = _precise(x) - x.max(axis, keepdims=True, initial=-np.inf)
-    total = np.exp(shifted).sum(axis, keepdims=True)
-    result: Array = shifted - np.log(total) if logarithm else np.exp(shifted) / total
+    # The sum less one is kept apart from that one, or a log-probability close to zero would be lost.
+    peaks = shifted == 0
+    rest = np.where(peaks, 0, np.exp(shifted)).sum(axis, keepdims=True) + (peaks.sum(axis, keepdims=True) - 1)
+    result: Array = shifted - np.log1p(rest) if logarithm else np.exp(shifted) / (rest + 1)
     return result
 
 
