@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln import compose
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.types import FLOAT32, FLOAT64, INT32, INT64, UINT8, Array, DType, is_float
+from tensorkiln.ir.types import FLOAT32, FLOAT64, INT32, INT64, UINT8, Array, DType, is_float, is_integer, value_range
 
 PowerRounding = Literal["up", "down", "nearest"]
 POWER_OF_TWO: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
@@ -36,10 +36,16 @@ def decoded(x: Value) -> Value:
 
 
 def converted(x: Value, dtype: DType, *, saturate: bool = True, rounding: PowerRounding = "up") -> Value:
-    """A cast between any numeric types. The options apply to 8-bit floats, and `rounding` to E8M0 alone."""
+    """A cast between any numeric types. The options apply to 8-bit floats, and `rounding` to E8M0 alone.
+
+    A float that a 4- or 2-bit integer cannot hold gives zero, as in `ml_dtypes`.
+    """
     if x.dtype == dtype:
         return x
     x = decoded(x)
+    if is_float(x.dtype) and is_integer(dtype) and ml_dtypes.iinfo(dtype).bits < 8:
+        lowest, highest = value_range(dtype)
+        x = compose.where((x > lowest - 1) & (x < highest + 1), x, 0)
     if not is_byte_float(dtype):
         return compose.cast(x, dtype)
     if dtype == POWER_OF_TWO:
