@@ -91,6 +91,10 @@ def _q4_k(scale: Value, minimum: Value, groups: Value, low: Value, high: Value |
     return _grouped(_levels(codes if high is None else codes | (_fields(high, 1, 32) << 4)), scales, minima)
 
 
+def _q5_k(scale: Value, minimum: Value, groups: Value, high: Value, low: Value) -> Value:
+    return _q4_k(scale, minimum, groups, low, high)
+
+
 def _q6_k(low: Value, high: Value, groups: Value, scale: Value) -> Value:
     return _grouped(_levels(_fields(low, 4, 64) | (_fields(high, 2, 32) << 4), 32), _float(scale) * _signed(groups))
 
@@ -144,7 +148,7 @@ BLOCK_FORMATS: Mapping[str, BlockFormat] = {
     "q2_k": BlockFormat(256, (16, 64, 2, 2), _q2_k),
     "q3_k": BlockFormat(256, (32, 64, 8, 4, 2), _q3_k),
     "q4_k": BlockFormat(256, (2, 2, 12, 128), _q4_k),
-    "q5_k": BlockFormat(256, (2, 2, 12, 32, 128), lambda *parts: _q4_k(*parts[:3], low=parts[4], high=parts[3])),
+    "q5_k": BlockFormat(256, (2, 2, 12, 32, 128), _q5_k),
     "q6_k": BlockFormat(256, (128, 64, 16, 2), _q6_k),
     "q8_k": BlockFormat(256, (4, 256, 32), lambda scale, codes, _: _signed(codes) * _float(scale, FLOAT32)),
     "iq4_nl": BlockFormat(
