@@ -186,16 +186,30 @@ def gather(x: Value, indices: Value | Sequence[Value], axis: int = 0) -> Value:
     )
 
 
+def _kept_when_padding(extent: Size, front: Size, back: Size) -> tuple[Size, Size, Size, Size]:
+    """The start and the count of what stays of an axis, then how much is added in front of it and behind it."""
+    start, cut, total = symbols.maximum(-front, 0), symbols.maximum(-back, 0), front + extent + back
+    if (start, cut) == (0, 0):
+        return 0, extent, front, back
+    require(symbols.less_equal(0, total), "{} elements cannot be cut from {}", extent - total, extent)
+    if symbols.at_most(front, 0) and symbols.at_most(back, 0):
+        return start, total, 0, 0
+    kept, added = symbols.maximum(extent - start - cut, 0), symbols.minimum(symbols.maximum(front, 0), total)
+    if symbols.at_most(front, 0):
+        added = 0
+    elif symbols.at_most(back, 0):
+        added = total - kept
+    return symbols.minimum(start, extent), kept, added, total - kept - added
+
+
 def pad(x: Value, before: Shape, after: Shape, fill: Operand | None = None, mode: PadMode = "constant") -> Value:
-    """Negative widths crop, before anything is added. "reflect" leaves the edge out and "symmetric" repeats it."""
-    ranges = {}
-    for axis, (extent, front, back) in enumerate(zip(x.shape, before, after, strict=True)):
-        start, cut = symbols.maximum(-front, 0), symbols.maximum(-back, 0)
-        if (start, cut) != (0, 0):
-            require(symbols.less_equal(start + cut, extent), "{} elements cannot be cut from {}", start + cut, extent)
-            ranges[axis] = (start, 1, extent - start - cut)
-    x = take_ranges(x, ranges)
-    before, after = (tuple(symbols.maximum(width, 0) for width in widths) for widths in (before, after))
+    """Negative widths crop, before anything is added. "reflect" leaves the edge out and "symmetric" repeats it.
+
+    What one end crops beyond the data comes off the other end's padding.
+    """
+    axes = [_kept_when_padding(*widths) for widths in zip(x.shape, before, after, strict=True)]
+    x = take_ranges(x, {axis: (start, 1, kept) for axis, (start, kept, _, _) in enumerate(axes)})
+    before, after = tuple(front for _, _, front, _ in axes), tuple(back for _, _, _, back in axes)
     if mode == "constant":
         if all(width == 0 for width in before + after):
             return x

@@ -1,15 +1,28 @@
 """Convolutions."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Literal
 
 from tensorkiln import compose
-from tensorkiln.compose import windows
+from tensorkiln.compose import activations, sampling, windows
 from tensorkiln.errors import ModelError
-from tensorkiln.formats.onnx.table import imports
+from tensorkiln.formats.onnx.table import MICROSOFT, imports
 from tensorkiln.formats.onnx.windows import AutoPad, Integers, per_axis, read_window
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.types import INT32
+
+_FUSED_ACTIVATIONS: Mapping[str, Callable[..., Value]] = {
+    "": lambda x: x,
+    "Relu": activations.relu,
+    "Tanh": compose.tanh,
+    "Sigmoid": compose.sigmoid,
+    "LeakyRelu": activations.leaky_relu,
+    "HardSigmoid": activations.hard_sigmoid,
+    "HardSwish": activations.hard_swish,
+    "Clip": compose.clip,
+}
 
 
 def _taps(weights: Value, kernel_shape: Integers) -> Integers:
@@ -127,3 +140,96 @@ def conv_transpose(
     grouped = compose.transpose(compose.reshape(w, (group, depth, columns, *taps)), (*range(3, w.rank + 1), 1, 0, 2))
     weights = compose.reshape(grouped, (*taps, depth, group * columns))
     return compose.channels_first(windows.conv_transpose(compose.channels_last(x), weights, window, group, b))
+
+
+@imports("DeformConv")
+def deformable_conv(
+    x: Value,
+    w: Value,
+    offset: Value,
+    b: Value | None = None,
+    mask: Value | None = None,
+    *,
+    dilations: Integers = (),
+    group: int = 1,
+    kernel_shape: Integers = (),
+    offset_group: int = 1,
+    pads: Integers = (),
+    strides: Integers = (),
+) -> Value:
+    window, rank = read_window(x.shape[2:], _taps(w, kernel_shape), strides, dilations, pads), x.rank - 2
+    counts = window.positions(x.shape[2:])
+
+    def by_tap(field: Value, parts: int) -> list[Value]:
+        expected = (x.shape[0], _groups(offset_group) * symbols.product(window.taps) * parts, *counts)
+        compose.builder().same_shape(field.shape, expected, "the offsets or the mask and the result")
+        shape = (x.shape[0], *counts, offset_group, *window.taps, parts)
+        split = compose.move_axis(compose.reshape(compose.channels_last(compose.widened(field)), shape), rank + 1, -2)
+        return [compose.pick(split, -1, part) for part in range(parts)]
+
+    data, factors = compose.widened(compose.channels_last(x)), mask and by_tap(mask, 1)[0]
+    result = sampling.deformable_conv(data, _taps_first(w), by_tap(offset, rank), factors, window, _groups(group), b)
+    return compose.channels_first(compose.narrowed(result, x.dtype))
+
+
+@imports("CausalConvWithState")
+def causal_conv_with_state(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    past_state: Value | None = None,
+    *,
+    activation: Literal["none", "silu", "swish"] = "none",
+    dilation: int = 1,
+) -> list[Value]:
+    batch, channels, length = x.shape
+    window = read_window((length,), _taps(weight, ()), (), (dilation,), ())
+    history = window.spans[0] - 1
+    past = past_state or compose.full((batch, channels, history), 0, x.dtype)
+    compose.builder().equal(past.shape[-1], history, "the lengths of the state and of the kernel's history")
+    whole = compose.concat([compose.channels_last(past), compose.channels_last(x)], 1)
+    result = windows.conv(compose.widened(whole), _taps_first(weight), window, compose.builder().fix(channels), bias)
+    result = compose.narrowed(result if activation == "none" else activations.silu(result), x.dtype)
+    return [compose.channels_first(result), compose.channels_first(compose.narrow(whole, 1, length, history))]
+
+
+@imports("FusedConv", domain=MICROSOFT)
+def fused_conv(
+    x: Value,
+    w: Value,
+    b: Value | None = None,
+    z: Value | None = None,
+    *,
+    activation: Literal["", "Relu", "Tanh", "Sigmoid", "LeakyRelu", "HardSigmoid", "HardSwish", "Clip"] = "",
+    activation_params: tuple[float, ...] = (),
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Integers = (),
+    group: int = 1,
+    kernel_shape: Integers = (),
+    pads: Integers = (),
+    strides: Integers = (),
+) -> Value:
+    window = read_window(x.shape[2:], _taps(w, kernel_shape), strides, dilations, pads, auto_pad)
+    result = windows.conv(compose.widened(compose.channels_last(x)), _taps_first(w), window, _groups(group), b)
+    if z:
+        result = result + compose.widened(compose.channels_last(z))
+    return compose.channels_first(compose.narrowed(_FUSED_ACTIVATIONS[activation](result, *activation_params), x.dtype))
+
+
+@imports("NhwcConv", domain=MICROSOFT)
+def channels_last_conv(
+    x: Value,
+    w: Value,
+    b: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Integers = (),
+    group: int = 1,
+    kernel_shape: Integers = (),
+    pads: Integers = (),
+    strides: Integers = (),
+) -> Value:
+    """The weights have their input channels last too."""
+    weights = compose.channels_first(w)
+    window = read_window(x.shape[1:-1], _taps(weights, kernel_shape), strides, dilations, pads, auto_pad)
+    return windows.conv(x, _taps_first(weights), window, _groups(group), b)

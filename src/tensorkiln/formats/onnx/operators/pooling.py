@@ -1,6 +1,7 @@
 """Pooling over windows and over whole images."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal
 
 from tensorkiln import compose
@@ -10,14 +11,45 @@ from tensorkiln.formats.onnx.table import imports
 from tensorkiln.formats.onnx.windows import AutoPad, Integers, read_window
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.symbols import Shape
+from tensorkiln.ir.symbols import Shape, Size
 from tensorkiln.ir.types import INT64
 from tensorkiln.ops.indexing import Scatter
 from tensorkiln.ops.windows import Window
 
 
-def _rounded(window: Window, ceil_mode: int, auto_pad: AutoPad) -> Window:
-    return windows.overhanging(window) if ceil_mode and not auto_pad.startswith("SAME") else window
+def _rounded(window: Window, spatial: Shape, ceil_mode: int, auto_pad: AutoPad) -> Window:
+    """Without `ceil_mode` ONNX Runtime rounds toward zero, so up as well along an axis shorter than the window."""
+    if auto_pad.startswith("SAME"):
+        return window
+    longer = windows.overhanging(window)
+    if ceil_mode:
+        return longer
+    after = list(window.after)
+    for axis, size in enumerate(spatial):
+        is_short = symbols.less(window.before[axis] + size + after[axis], window.spans[axis])
+        if longer.after[axis] != after[axis] and compose.builder().decide(is_short, likely=False):
+            after[axis] = longer.after[axis]
+    return replace(window, after=tuple(after))
+
+
+def _skipped(x: Value, window: Window, auto_pad: AutoPad) -> Shape:
+    """A pool's SAME padding is negative where the stride is longer than the window: it starts within the data."""
+
+    def front(size: Size, stride: int, span: int) -> Size:
+        if not auto_pad.startswith("SAME") or stride <= span + 1:
+            return 0
+        spare = (size - 1) % stride + 1 - span
+        return symbols.minimum(symbols.maximum(spare - (auto_pad == "SAME_LOWER"), 0) // 2, size)
+
+    return tuple(map(front, x.shape[2:], window.strides, window.spans))
+
+
+def _pooled_part(x: Value, window: Window, auto_pad: AutoPad) -> Value:
+    """With its channels last."""
+    axes = enumerate(zip(_skipped(x, window, auto_pad), x.shape[2:], strict=True), 1)
+    return compose.take_ranges(
+        compose.channels_last(x), {axis: (start, 1, size - start) for axis, (start, size) in axes}
+    )
 
 
 def _column_major(positions: Value, spatial: Shape) -> Value:
@@ -40,12 +72,15 @@ def max_pool(
     strides: Integers = (),
     output_count: int,
 ) -> list[Value]:
-    spatial, data = x.shape[2:], compose.channels_last(x)
-    window = _rounded(read_window(spatial, kernel_shape, strides, dilations, pads, auto_pad), ceil_mode, auto_pad)
-    maxima = windows.max_pool(data, window)
+    spatial = x.shape[2:]
+    window = read_window(spatial, kernel_shape, strides, dilations, pads, auto_pad)
+    window = _rounded(window, spatial, ceil_mode, auto_pad)
+    maxima = windows.max_pool(_pooled_part(x, window, auto_pad), window)
     if output_count == 1:
         return [compose.channels_first(maxima)]
-    within = compose.channels_first(windows.positions_of_maxima(data, maxima, window))
+    skipped = _skipped(x, window, auto_pad)
+    shifted = replace(window, before=tuple(a - b for a, b in zip(window.before, skipped, strict=True)))
+    within = compose.channels_first(windows.positions_of_maxima(compose.channels_last(x), maxima, shifted))
     planes = compose.reshape(compose.iota(x.shape[0] * x.shape[1]), (*x.shape[:2], *(1,) * len(spatial)))
     indices = planes * symbols.product(spatial) + (_column_major(within, spatial) if storage_order else within)
     return [compose.channels_first(maxima), indices]
@@ -64,8 +99,8 @@ def average_pool(
     strides: Integers = (),
 ) -> Value:
     window = read_window(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    counted = window if count_include_pad else None
-    result = windows.average_pool(compose.channels_last(x), _rounded(window, ceil_mode, auto_pad), counted)
+    data, counted = _pooled_part(x, window, auto_pad), window if count_include_pad else None
+    result = windows.average_pool(data, _rounded(window, x.shape[2:], ceil_mode, auto_pad), counted)
     return compose.channels_first(result)
 
 
@@ -94,8 +129,10 @@ def lp_pool(
     pads: Integers = (),
     strides: Integers = (),
 ) -> Value:
-    window = _rounded(read_window(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad), ceil_mode, auto_pad)
-    return compose.channels_first(_norm(compose.channels_last(x), p, lambda terms: windows.sum_pool(terms, window)))
+    window = read_window(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
+    window = _rounded(window, x.shape[2:], ceil_mode, auto_pad)
+    result = _norm(_pooled_part(x, window, auto_pad), p, lambda terms: windows.sum_pool(terms, window))
+    return compose.channels_first(result)
 
 
 @imports("GlobalAveragePool")

@@ -1,0 +1,101 @@
+"""Reads channels-last images at points that a tensor gives."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from tensorkiln.compose.basics import absolute, cast, clip, elementwise, equal, floor, where
+from tensorkiln.compose.resize import cubic_weight
+from tensorkiln.compose.shapes import along, folded_positions, gather, iota, reshape, unsqueeze
+from tensorkiln.compose.windows import conv, tap_positions
+from tensorkiln.ir import symbols
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.symbols import Size
+from tensorkiln.ir.types import INT32
+from tensorkiln.ops.movement import PadMode
+from tensorkiln.ops.windows import Window
+
+Interpolation: TypeAlias = Literal["nearest", "linear", "cubic"]
+
+_FARTHEST = 2**30  # keeps the neighbours of any point within int32
+_CUBIC_COEFFICIENT = -0.75
+
+
+@dataclass(frozen=True)
+class Tap:
+    """A position along one axis for each point. It counts as zero where it is not `inside`."""
+
+    position: Value
+    weight: Value | None = None
+    inside: Value | None = None
+
+
+def taps_around(coordinates: Value, extent: Size, mode: Interpolation, outside: PadMode) -> list[Tap]:
+    """Each tap that falls outside the axis is brought back on its own, or is zero for "constant"."""
+
+    def tap(position: Value, weight: Value | None) -> Tap:
+        if outside != "constant":
+            return Tap(folded_positions(position, extent, outside), weight)
+        clamped = folded_positions(position, extent, "edge")
+        return Tap(clamped, weight, equal(clamped, position))
+
+    coordinates = clip(coordinates, -_FARTHEST, _FARTHEST)
+    if mode == "nearest":
+        return [tap(cast(elementwise("round", coordinates), INT32), None)]
+    below = floor(coordinates)
+    first, fraction = cast(below, INT32), coordinates - below
+    if mode == "linear":
+        return [tap(first, 1 - fraction), tap(first + 1, fraction)]
+    return [tap(first + step, cubic_weight(absolute(fraction - step), _CUBIC_COEFFICIENT)) for step in (-1, 0, 1, 2)]
+
+
+def blend(x: Value, axes: Sequence[Sequence[Tap]], combine: Callable[[Value, Value], Value] = operator.add) -> Value:
+    """Combines the weighted pixels at every choice of one tap for each axis but the channels: [*points, channels]."""
+
+    def term(corner: Sequence[Tap]) -> Value:
+        pixels = gather(x, [tap.position for tap in corner])
+        if masks := [tap.inside for tap in corner if tap.inside]:
+            pixels = where(unsqueeze(functools.reduce(operator.and_, masks), -1), pixels, 0)
+        if weights := [tap.weight for tap in corner if tap.weight]:
+            pixels = pixels * unsqueeze(functools.reduce(operator.mul, weights), -1)
+        return pixels
+
+    return functools.reduce(combine, map(term, itertools.product(*axes)))
+
+
+def sample(x: Value, coordinates: Sequence[Value], mode: Interpolation, outside: PadMode) -> Value:
+    """Takes coordinates [batch, *points] for each spatial axis, in pixels and of the image's type."""
+    batch = Tap(along(iota(x.shape[0]), 0, coordinates[0].rank))
+    axes = zip(coordinates, x.shape[1:-1], strict=True)
+    return blend(x, [[batch], *(taps_around(points, extent, mode, outside) for points, extent in axes)])
+
+
+def deformable_conv(
+    x: Value,
+    weights: Value,
+    offsets: Sequence[Value],
+    mask: Value | None,
+    window: Window,
+    groups: int,
+    bias: Value | None,
+) -> Value:
+    """The offsets along each spatial axis, and the mask, are [batch, *positions, *taps, groups of channels]."""
+    batch, *spatial, channels = x.shape
+    rank, shifted_groups = offsets[0].rank, offsets[0].shape[-1]
+    axes = [[Tap(along(iota(batch), 0, rank))]]
+    for positions, offset, extent in zip(tap_positions(window, tuple(spatial)), offsets, spatial, strict=True):
+        axes.append(taps_around(offset + cast(unsqueeze(positions, -1), x.dtype), extent, "linear", "constant"))
+    axes.append([Tap(along(iota(shifted_groups), -1, rank))])
+    met = blend(reshape(x, (batch, *spatial, shifted_groups, channels // shifted_groups)), axes)
+    if mask:
+        met = met * unsqueeze(mask, -1)
+    counts, taps = window.positions(tuple(spatial)), math.prod(window.taps)
+    rows = reshape(met, (batch, symbols.product(counts), taps, channels))
+    result = conv(rows, reshape(weights, (1, taps, *weights.shape[-2:])), Window.plain((1, taps)), groups, bias)
+    return reshape(result, (batch, *counts, weights.shape[-1]))

@@ -1,0 +1,109 @@
+"""Operators that read images at computed points, or pool regions of them."""
+
+from typing import Literal
+
+from tensorkiln import compose
+from tensorkiln.compose import regions, sampling
+from tensorkiln.errors import ModelError
+from tensorkiln.formats.onnx.table import imports
+from tensorkiln.ir import symbols
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.types import FLOAT32, FLOAT64, INT64, is_float
+from tensorkiln.ops.movement import PadMode
+
+_MODES: dict[str, sampling.Interpolation] = {
+    "nearest": "nearest",
+    "linear": "linear",
+    "bilinear": "linear",
+    "cubic": "cubic",
+    "bicubic": "cubic",
+}
+
+
+@imports("GridSample")
+def grid_sample(
+    x: Value,
+    grid: Value,
+    *,
+    align_corners: Literal[0, 1] = 0,
+    mode: Literal["nearest", "linear", "cubic", "bilinear", "bicubic"] = "linear",
+    padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
+) -> Value:
+    rank = x.rank - 2
+    if rank < 1 or grid.rank != x.rank:
+        raise ModelError(f"{grid.type} is no grid for {x.type}")
+    compose.builder().same_shape((grid.shape[0], grid.shape[-1]), (x.shape[0], rank), "the grid and the input")
+    data, points = compose.channels_last(x), compose.widened(grid)
+    if mode != "nearest":
+        data = compose.widened(data) if is_float(x.dtype) else compose.cast(data, FLOAT64)
+        points = compose.cast(points, data.dtype)
+    coordinates = []
+    for axis, extent in enumerate(x.shape[2:]):
+        doubled = compose.pick(points, -1, rank - 1 - axis) + 1
+        coordinates.append(doubled * 0.5 * (extent - 1) if align_corners else (doubled * extent - 1) * 0.5)
+    mirror: PadMode = "reflect" if align_corners else "symmetric"
+    outside: dict[str, PadMode] = {"zeros": "constant", "border": "edge", "reflection": mirror}
+    result = sampling.sample(data, coordinates, _MODES[mode], outside[padding_mode])
+    return compose.channels_first(compose.narrowed(result, x.dtype))
+
+
+@imports("AffineGrid")
+def affine_grid(theta: Value, size: Value, *, align_corners: Literal[0, 1] = 0) -> Value:
+    batch, _, *spatial = compose.sizes(size)
+    rank = len(spatial)
+    compose.builder().same_shape(theta.shape, (batch, rank, rank + 1), "theta and the image")
+    matrix = compose.unsqueeze(compose.widened(theta), range(1, rank + 1))
+    result = compose.pick(matrix, -1, rank)
+    for axis, extent in enumerate(spatial):
+        doubled = compose.cast(compose.along(compose.iota(extent), axis + 1, rank + 2) * 2, matrix.dtype)
+        if align_corners:  # a lone pixel is at 1, as in ONNX Runtime
+            steps = (doubled + 2 * symbols.equal(extent, 1)) / symbols.maximum(extent - 1, 1)
+        else:
+            steps = (doubled + 1) / extent
+        result = result + compose.pick(matrix, -1, rank - 1 - axis) * (steps - 1)
+    return compose.narrowed(result, theta.dtype)
+
+
+def _check_regions(x: Value, rois: Value, columns: int, shape: tuple[int, ...]) -> None:
+    if (x.rank, rois.rank, len(shape)) != (4, 2, 2) or min(shape) < 1:
+        raise ModelError(f"the regions {rois.type} of {x.type} cannot be pooled to {shape}")
+    compose.builder().equal(rois.shape[1], columns, "the numbers given and expected for a region")
+
+
+@imports("RoiAlign")
+def roi_align(
+    x: Value,
+    rois: Value,
+    batch_indices: Value,
+    *,
+    coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel"] | None = None,
+    mode: Literal["avg", "max"] = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    opset: int,
+) -> Value:
+    shape = (output_height, output_width)
+    _check_regions(x, rois, 4, shape)
+    compose.builder().same_shape(batch_indices.shape, rois.shape[:1], "the batch indices and the regions")
+    half_pixel = coordinate_transformation_mode == "half_pixel" if coordinate_transformation_mode else opset >= 16
+    boxes = compose.widened(rois) * spatial_scale
+    result = regions.align_regions(
+        compose.widened(compose.channels_last(x)),
+        batch_indices,
+        boxes - 0.5 if half_pixel else boxes,
+        shape,
+        max(sampling_ratio, 0),
+        least_size=None if half_pixel else 1,
+        largest=mode == "max",
+    )
+    return compose.channels_first(compose.narrowed(result, x.dtype))
+
+
+@imports("MaxRoiPool")
+def max_roi_pool(x: Value, rois: Value, *, pooled_shape: tuple[int, ...], spatial_scale: float = 1.0) -> Value:
+    _check_regions(x, rois, 5, pooled_shape)
+    images = compose.cast(compose.pick(rois, 1, 0), INT64)
+    boxes = compose.cast(compose.narrow(rois, 1, 1, 4), FLOAT32) * spatial_scale
+    return compose.channels_first(regions.max_pool_regions(compose.channels_last(x), images, boxes, pooled_shape))
