@@ -8,7 +8,7 @@ import numpy as np
 from tensorkiln.errors import InputError
 from tensorkiln.ir.program import Port
 from tensorkiln.ir.symbols import LARGEST_EXTENT
-from tensorkiln.ir.types import STRING, Array
+from tensorkiln.ir.types import STRING, Array, is_float
 
 
 def accept_feeds(ports: Sequence[Port], feeds: Mapping[str, Any]) -> list[Any]:
@@ -65,7 +65,7 @@ def _literal(array: Array, dtype: np.dtype[Any]) -> Array:
         return array
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
-    return converted if dtype.kind == "f" or np.array_equal(converted, array) else array
+    return converted if is_float(dtype) or np.array_equal(converted, array) else array
 
 
 def _strings(port: Port, array: Array) -> Array:

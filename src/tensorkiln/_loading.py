@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from tensorkiln import formats
@@ -13,6 +13,7 @@ from tensorkiln.backends.reference import ReferenceBackend
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.formats.source import Location, Source
 from tensorkiln.ir.program import Port, Program
+from tensorkiln.ir.symbols import LARGEST_EXTENT
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -56,6 +57,10 @@ def choose_backend(name: str, threads: int | None, precision: str, target: str |
 
 
 def read_program(source: Location, shapes: Shapes | None = None, outputs: Sequence[str] | None = None) -> Program:
+    if not isinstance(shapes, Mapping | None):
+        raise InputError(f"shapes= takes a dict from name to shape, not {shapes!r}")
+    if not isinstance(outputs, Iterable | None):
+        raise ModelError(f"outputs= takes a list of names, not {outputs!r}")
     program = formats.read(Source(source))
     if shapes:
         names = [port.name for port in program.inputs]
@@ -77,11 +82,13 @@ def _fixed(port: Port, sizes: Sequence[int]) -> Port:
     differs = any(isinstance(size, int) and size != given for size, given in zip(declared, shape, strict=False))
     if differs or len(declared) != len(shape) or min(shape, default=0) < 0:
         raise InputError(f"shapes= gives input {port.name!r} the shape {shape}, where {declared} is expected")
+    if max(shape, default=0) > LARGEST_EXTENT:
+        raise InputError(f"shapes= gives input {port.name!r} the shape {shape}; an axis holds at most {LARGEST_EXTENT}")
     return replace(port, shape=shape)
 
 
 def _choose_outputs(program: Program, names: list[str]) -> None:
-    if unknown := [name for name in names if name not in program.tensors]:
+    if unknown := [name for name in names if not isinstance(name, str) or name not in program.tensors]:
         raise ModelError(f"outputs= names {', '.join(map(repr, unknown))}, which the model does not have")
     if not names:
         raise ModelError("outputs= names no tensor")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import posixpath
+import stat
 import weakref
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tensorkiln.errors import ModelError
 
 Location = str | os.PathLike[str] | bytes | bytearray | memoryview
 _HUB_SCHEME = "hf://"
+_GIT_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 class _MappedFile:
@@ -20,14 +22,18 @@ class _MappedFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
+            if not stat.S_ISREG(mode := path.stat().st_mode):  # opening a pipe would wait for its writer
+                raise ModelError(f"{path} is {'a folder, not a model' if stat.S_ISDIR(mode) else 'not a regular file'}")
             self.descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
             weakref.finalize(self, os.close, self.descriptor)
             self.stamp = self.current_stamp()
-            if path.is_dir() or not self.stamp[0]:
-                raise ModelError(f"{path} is {'a folder' if path.is_dir() else 'empty'}, not a model")
+            if not self.stamp[0]:
+                raise ModelError(f"{path} is empty, not a model")
             self.pages = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
-        except OSError as error:
-            raise ModelError(f"cannot read {path}: {error.strerror}") from None
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+        if self.pages[: len(_GIT_LFS_POINTER)] == _GIT_LFS_POINTER:
+            raise ModelError(f"{path} is a Git LFS pointer, not a model: `git lfs pull` fetches the real file")
 
     def current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self.descriptor)
@@ -43,8 +49,8 @@ class Source:
         if isinstance(location, bytes | bytearray | memoryview):
             self.name, self.data = "the model's bytes", memoryview(bytes(location))
         elif isinstance(location, str | os.PathLike):
-            self.name = os.fspath(location)
-            self._path = _download(self.name) if self.name.startswith(_HUB_SCHEME) else Path(self.name)
+            self.name = os.fsdecode(location)
+            self._path = locate(self.name)
             self.data = self._map(self._path)
         else:
             raise ModelError(f"a model is a path, bytes or an {_HUB_SCHEME} name, not {type(location).__name__}")
@@ -56,13 +62,12 @@ class Source:
         outside = ModelError(f"the model's data file {relative!r} is outside the model's folder")
         if "\0" in relative or posixpath.isabs(relative) or posixpath.normpath(relative).split("/")[0] == "..":
             raise outside
-        path = self._path.parent / relative
-        if self.name.startswith(_HUB_SCHEME) and not path.exists():
+        folders = (self._path.parent.resolve(), self._path.resolve().parent)
+        path = next((folder / relative for folder in folders if os.path.lexists(folder / relative)), None)
+        if path is None and self.name.startswith(_HUB_SCHEME):
             path = _download(posixpath.join(posixpath.dirname(self.name), posixpath.normpath(relative)))
-        path = path.resolve()
-        if not any(
-            path.is_relative_to(folder) for folder in (self._path.parent.resolve(), self._path.resolve().parent)
-        ):
+        path = Path(os.path.realpath(path or folders[0] / relative))  # `Path.resolve` raises on a loop of links
+        if not any(path.is_relative_to(folder) for folder in folders):
             raise outside
         return self._map(path)
 
@@ -80,6 +85,11 @@ class Source:
         if hasattr(mmap, "MADV_DONTNEED"):
             for file in self._files.values():
                 file.pages.madvise(mmap.MADV_DONTNEED)
+
+
+def locate(name: str) -> Path:
+    """The file that a path or a hub name stands for. The hub's files are downloaded once, to its cache."""
+    return _download(name) if name.startswith(_HUB_SCHEME) else Path(name)
 
 
 def _download(name: str) -> Path:

@@ -15,6 +15,13 @@ from tensorkiln.ir.program import Port
 from tensorkiln.ir.types import BFLOAT16, BOOL, STRING, Array
 
 
+def text(name: str | bytes) -> str:
+    """Protobuf hands over a string field that is not UTF-8 as bytes."""
+    if isinstance(name, bytes):
+        raise ModelError(f"the model is damaged: the name {name!r} is not UTF-8")
+    return name
+
+
 def read_tensor(tensor: onnx.TensorProto, source: Source, raw: memoryview | None = None) -> Array:
     dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
     try:
@@ -33,7 +40,7 @@ def read_tensor(tensor: onnx.TensorProto, source: Source, raw: memoryview | None
 
 
 def _external_data(tensor: onnx.TensorProto, source: Source) -> memoryview:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
+    entries = {entry.key: text(entry.value) for entry in tensor.external_data}
     data = source.beside(entries.get("location", ""))
     offset = int(entries.get("offset", 0))
     length = int(entries.get("length", len(data) - offset))
@@ -53,7 +60,7 @@ def read_sparse_tensor(tensor: onnx.SparseTensorProto, source: Source) -> Array:
 
 
 def read_port(name: str, type: onnx.TypeProto) -> Port:
-    wrappers = []
+    name, wrappers = text(name), []
     while (field := type.WhichOneof("value")) in ("optional_type", "sequence_type"):
         wrappers.append(field.removesuffix("_type"))
         type = getattr(type, field).elem_type

@@ -44,11 +44,14 @@ def read_onnx(source: Source) -> Program:
 
 
 def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+    return "" if name == "ai.onnx" else protos.text(name)
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {_domain(item.domain): item.version for item in imports}
+    opsets = {_domain(item.domain): item.version for item in imports}
+    if not all(0 <= version < 2**31 for version in opsets.values()):
+        raise ModelError(f"the model is damaged: its operator sets are {opsets}")
+    return opsets
 
 
 class _UndefinedError(ModelError):
@@ -129,6 +132,8 @@ def _read_nodes(nodes: Sequence[onnx.NodeProto], scope: _Scope, context: _Contex
             waiting.setdefault(error.name, []).append(node)
             continue
         for name, value in zip(node.output, results, strict=False):
+            if name in scope.values:
+                raise ModelError(f"the tensor {name!r} is defined twice")
             if name:
                 scope.values[name], value.name = value, value.name or name
                 queue.extendleft(waiting.pop(name, ()))
@@ -137,7 +142,7 @@ def _read_nodes(nodes: Sequence[onnx.NodeProto], scope: _Scope, context: _Contex
 
 
 def _read_node(node: onnx.NodeProto, scope: _Scope, context: _Context) -> Sequence[Value]:
-    domain, name = _domain(node.domain), node.op_type
+    domain, name = _domain(node.domain), protos.text(node.op_type)
     origin = context.caller or Origin(name, node.name or next(iter(node.output), ""))
     operands = [None if scope.is_absent(item) else scope.find(item) for item in node.input]
     while operands and operands[-1] is None:
