@@ -1,0 +1,47 @@
+"""The `tensorkiln` command. Private: each command is a module here."""
+
+import io
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import tensorkiln
+from tensorkiln.cli import bench, demo, inspect, run
+from tensorkiln.cli.options import with_model_options
+from tensorkiln.cli.terminal import show_error
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+for _command in (run.run, inspect.inspect, bench.bench):
+    app.command()(with_model_options(_command))
+app.command()(demo.demo)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tensorkiln {tensorkiln.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _tensorkiln(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Compiles neural networks to machine code for this computer, and runs them."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 0, with 1 for a bad model, input or output, or with 2 for a bad command line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(arguments, prog_name="tensorkiln")
+    except (tensorkiln.Error, OSError) as error:
+        show_error(str(error))
+        sys.exit(1)
+    except MemoryError as error:
+        show_error(f"out of memory. {error}")
+        sys.exit(1)

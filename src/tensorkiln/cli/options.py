@@ -1,0 +1,97 @@
+"""The arguments and options that the commands share."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+import tensorkiln
+from tensorkiln._loading import read_program
+from tensorkiln.cli.terminal import progress
+from tensorkiln.formats.source import locate
+from tensorkiln.ir.program import Program
+
+BackendName = Annotated[str, typer.Option(metavar="NAME", help="cpu for machine code, or reference for NumPy.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+InputFiles = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="INPUT",
+        help="FILE.npy for a model's only input, NAME=FILE.npy for one of several, or FILE.npz with arrays by name.",
+    ),
+]
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """The arguments of `tensorkiln.load`, as the command line gives them."""
+
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model's file, or hf://owner/repo/file.")]
+    backend: BackendName = "cpu"
+    threads: Annotated[int | None, typer.Option(metavar="N", help="By default, the CPUs available.")] = None
+    target: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The instruction set, such as avx2; by default, this CPU's.")
+    ] = None
+    precision: Annotated[str, typer.Option(metavar="NAME", help="The precision of arithmetic on floats.")] = "f32"
+    shape: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=1,3,224,224", help="Fix an input's open dimensions. Repeatable.")
+    ] = None
+    output_tensor: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Compute this tensor in place of the model's outputs. Repeatable."),
+    ] = None
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return dict(map(_parse_shape, self.shape or ()))
+
+    def read(self) -> Program:
+        self._download_visibly()
+        with progress(f"Reading {self.model}"):
+            return read_program(self.model, self.shapes, self.output_tensor)
+
+    def load(self) -> tensorkiln.Model:
+        self._download_visibly()
+        with progress(f"Compiling {self.model}"):
+            return tensorkiln.load(
+                self.model,
+                backend=self.backend,
+                threads=self.threads,
+                shapes=self.shapes,
+                precision=self.precision,
+                target=self.target,
+                outputs=self.output_tensor,
+            )
+
+    def _download_visibly(self) -> None:
+        """The hub's client draws its own progress bar, which a spinner would overwrite."""
+        if sys.stderr.isatty():
+            locate(self.model)
+
+
+def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, listed = text.rpartition("=")
+    sizes = [size.strip() for size in listed.split(",")] if listed else []
+    if not name or not all(size.isdecimal() for size in sizes):
+        raise typer.BadParameter(f"{text!r} is not of the form NAME=1,3,224,224", param_hint="--shape")
+    return name, tuple(map(int, sizes))
+
+
+def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces a command's first parameter, a `ModelOptions`, by that class's fields, where typer can see them."""
+    shared = inspect.signature(ModelOptions).parameters
+    model, *options = shared.values()
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def expanded(**arguments: Any) -> None:
+        command(ModelOptions(**{name: arguments.pop(name) for name in shared}), **arguments)
+
+    parameters = [model, *own, *options]
+    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return expanded

@@ -1,0 +1,67 @@
+"""Everything that the commands print goes through here, since a model's names may hold any character."""
+
+import json
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+_MOMENT_SECONDS = 0.5
+
+
+def printable(text: str) -> str:
+    """One line, with control characters spelt out as Python spells them."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def show(text: str) -> None:
+    print(_printable_lines(text))
+
+
+def show_error(message: str) -> None:
+    sys.stdout.flush()
+    print(f"error: {_printable_lines(message)}", file=sys.stderr)
+
+
+def show_json(report: Mapping[str, Any]) -> None:
+    print(json.dumps(report, indent=2, allow_nan=False))
+
+
+def show_table(rows: Sequence[Sequence[str]], heading: str = "") -> None:
+    """Aligned columns. Nothing is cut or wrapped, so that a long name can be copied."""
+    if heading:
+        show(heading)
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        print(("  " if heading else "") + "  ".join(cells).rstrip())
+
+
+@contextmanager
+def progress(activity: str) -> Iterator[None]:
+    """A spinner with the elapsed time, on a terminal only, once the work has taken more than a moment."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    display = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    display.add_task(printable(activity), total=None)
+    delay = threading.Timer(_MOMENT_SECONDS, display.start)
+    delay.start()
+    try:
+        yield
+    finally:
+        delay.cancel()
+        delay.join()
+        if display.live.is_started:
+            display.stop()
