@@ -88,7 +88,7 @@ class _Layer:
         return compose.split(compose.widened(compose.pick(self.bias, 0, side)), 0, [self.weights.shape[1]] * 2)
 
     def summed_bias(self, side: int) -> Value | None:
-        return functools.reduce(Value.__add__, biases) if (biases := self.biases(side)) else None
+        return biases[0] + biases[1] if (biases := self.biases(side)) else None
 
     def run(
         self,
