@@ -32,7 +32,7 @@ def demo(backend: BackendName = "cpu") -> None:
     probabilities = model.run({"images": np.stack([_pixels(drawing) for drawing in drawings])})["probabilities"]
 
     panels = [
-        [*("".join(2 * shade for shade in row) for row in drawing), f"reads {chances.argmax()}, {chances.max():.1%}"]
+        [*("".join(2 * shade for shade in row) for row in drawing), f"reads {chances.argmax()}, {chances.max():.0%}"]
         for drawing, chances in zip(drawings, probabilities, strict=True)
     ]
     show(f"A small convolutional network reads ten drawings on the {backend} backend:")
