@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 
 import tensorkiln
 
-BACKENDS = ["reference"]
+BACKENDS = ["reference", "cpu"]
 
 
 def value_info(name, array, open_axes=()):

@@ -1,0 +1,1 @@
+"""The CPU backend: kernels written as LLVM IR by Python generators, and compiled by llvmlite."""

@@ -1,0 +1,57 @@
+"""A compiled model's own copy of its weights."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+from dataclasses import replace
+
+import numpy as np
+
+from tensorkiln.backends.memory import aligned
+from tensorkiln.backends.views import Buffer, View
+from tensorkiln.errors import Error
+from tensorkiln.ir.types import Array
+
+_HUGE_PAGE = 2 << 20
+_BLOCK_BYTES = 1 << 28  # address space only: a page is taken when it is first written
+
+
+def allocate_pages(size: int) -> Array:
+    """Zeroed bytes on a huge-page boundary. All but the first 2 MB are huge pages, to spare the TLB."""
+    try:
+        pages = mmap.mmap(-1, size + _HUGE_PAGE, access=mmap.ACCESS_COPY)
+    except (OSError, OverflowError):
+        raise Error(f"cannot allocate {size} bytes") from None
+    block = np.frombuffer(pages, np.uint8)
+    start = -block.ctypes.data % _HUGE_PAGE
+    if hasattr(mmap, "MADV_HUGEPAGE") and size > _HUGE_PAGE:
+        with contextlib.suppress(OSError):  # a kernel built without them
+            pages.madvise(mmap.MADV_HUGEPAGE, start + _HUGE_PAGE, size - _HUGE_PAGE)
+    return block[start : start + size]
+
+
+class Constants:
+    """Tensors lie in the order in which they are added, so that prefetching past one reaches the next."""
+
+    def __init__(self) -> None:
+        self.blocks: dict[Buffer, Array] = {}
+        self._used = 0
+
+    def add(self, array: Array) -> View:
+        """An axis that NumPy repeats is stored once."""
+        stored = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+        view, place = self.blank(stored.shape, array.dtype)
+        place[...] = stored
+        return replace(view.broadcast(array.shape), literal=stored.ravel()[0] if stored.size == 1 else None)
+
+    def blank(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> tuple[View, Array]:
+        """A tensor of zeros, and the array through which to fill it."""
+        size = int(np.prod(shape)) * dtype.itemsize
+        buffer = next(reversed(self.blocks), None)
+        if buffer is None or self._used + size > len(self.blocks[buffer]):
+            buffer, self._used = Buffer("constant"), 0
+            self.blocks[buffer] = allocate_pages(max(size, _BLOCK_BYTES))
+        start, self._used = self._used, self._used + aligned(size)
+        place = self.blocks[buffer][start : start + size].view(dtype).reshape(shape)
+        return View.dense(buffer, dtype, shape, start // dtype.itemsize), place

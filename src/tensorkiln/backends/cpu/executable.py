@@ -1,0 +1,203 @@
+"""Calls a compiled model: one native call for each run."""
+
+from __future__ import annotations
+
+import copy
+import ctypes
+import struct
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.backends import bind_inputs
+from tensorkiln.backends.cpu import runtime
+from tensorkiln.backends.cpu.constants import allocate_pages
+from tensorkiln.backends.cpu.fallback import array_at
+from tensorkiln.backends.cpu.kernel import DETAIL_WORDS
+from tensorkiln.backends.cpu.linker import Library
+from tensorkiln.backends.cpu.lowering import is_opaque, stored_type
+from tensorkiln.backends.cpu.pool import the_pool
+from tensorkiln.backends.cpu.schedule import HOST_ERROR, OUT_OF_MEMORY, Frame
+from tensorkiln.backends.steps import Failure, Launch
+from tensorkiln.backends.views import Buffer
+from tensorkiln.errors import Error, InputError
+from tensorkiln.ir import symbols
+from tensorkiln.ir.interpreter import BrokenGuardError
+from tensorkiln.ir.symbols import Symbol
+from tensorkiln.ir.types import INT64, Array, DType, Type
+
+_MOST_REMEMBERED_SHAPES = 256
+_SMALLEST_RECYCLED_BYTES = 1 << 17  # from about here the allocator maps fresh pages, which fault when written
+_MOST_RECYCLED = 2
+_HostFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """What the machine code needs around it. The frame starts with the inputs, the `early` outputs and `given`."""
+
+    objects: Sequence[bytes]
+    threads: int
+    inputs: Sequence[Type]
+    outputs: Sequence[Type]
+    early: Sequence[int]
+    """The outputs whose shapes follow from the inputs', so that the run writes them into the caller's arrays."""
+    given: Sequence[Symbol]
+    frame: Frame
+    arena_size: int
+    slot_count: int
+    constants: dict[Buffer, Array]
+    failures: Sequence[Failure]
+    launches: Sequence[Launch]
+    opaque_constants: Sequence[Any]
+    host_calls: Sequence[Callable[[Any, list[Any]], None]]
+    fallbacks: frozenset[str]
+
+
+class _Host:
+    """The Python side of a run: its opaque values, and what a fallback raised."""
+
+    def __init__(self, calls: Sequence[Callable[[Any, list[Any]], None]]) -> None:
+        self.calls = calls
+        self.objects: list[Any] = []
+        self.errors: list[BaseException] = []
+
+    def __call__(self, number: int, table: Any) -> int:
+        try:
+            self.calls[number](table, self.objects)
+        except BaseException as error:  # it cannot unwind through machine code
+            self.errors.append(error)
+        return len(self.errors)
+
+
+class Arena:
+    """The memory of one run at a time."""
+
+    def __init__(self, compiled: Compiled) -> None:
+        frame, pool = compiled.frame, the_pool()
+        self._memory = allocate_pages(compiled.arena_size)
+        self.host = _Host(compiled.host_calls)
+        self._callback = _HostFunction(self.host)
+        contents: dict[Any, int] = {buffer: block.ctypes.data for buffer, block in compiled.constants.items()}
+        contents |= {"arena": self._memory.ctypes.data, "pool": pool.address}
+        contents["host"] = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
+        places = {frame.word(key): content for key, content in contents.items()}
+        self.words = (ctypes.c_int64 * frame.length)(*(places.get(word, 0) for word in range(frame.length)))
+        self.address = ctypes.addressof(self.words)
+        self.recycled: dict[int, list[Array]] = {}
+        slots = [frame.word("slots") + runtime.SLOT_WORDS * slot for slot in range(compiled.slot_count)]
+        weakref.finalize(self, _free_slots, pool.library.address("tensorkiln_free"), self.words, slots).atexit = False
+
+    def output(self, position: int, shape: tuple[int, ...], dtype: DType, size: int) -> Array:
+        """Reuses the memory of an earlier output once the caller has dropped every view of it."""
+        blocks = self.recycled.setdefault(position, [])
+        counts = _reference_counts(blocks)
+        fitting = [
+            place for place, count in enumerate(counts) if count == _UNUSED and size <= len(blocks[place]) <= 2 * size
+        ]
+        block = blocks.pop(fitting[0]) if fitting else np.empty(size + size // 8 + 64, np.uint8)
+        blocks[:] = [*blocks, block][-_MOST_RECYCLED:]
+        return np.ndarray(shape, dtype, block, -block.ctypes.data % 64 if size + 64 <= len(block) else 0)
+
+
+def _reference_counts(blocks: list[Any]) -> list[int]:
+    return [sys.getrefcount(blocks[place]) for place in range(len(blocks))]
+
+
+_UNUSED = _reference_counts([object()])[0]
+
+
+def _free_slots(function: int, words: Any, slots: Sequence[int]) -> None:
+    free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)
+    for slot in slots:
+        free(ctypes.addressof(words) + 8 * slot)
+
+
+class CpuExecutable:
+    def __init__(self, compiled: Compiled) -> None:
+        self.compiled, self.fallbacks, self._pool = compiled, compiled.fallbacks, the_pool()
+        imports = {name: self._pool.library.address(name) for name in runtime.EXPORTS}
+        self._library = Library(compiled.objects, ["run_on_arrays"], imports)
+        self._enter = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(self._library.address("run_on_arrays"))
+        self._fill = struct.Struct(f"{len(compiled.inputs) + len(compiled.early) + len(compiled.given)}q").pack_into
+        self._has_objects = bool(compiled.host_calls) or any(map(is_opaque, (*compiled.inputs, *compiled.outputs)))
+        self._all_early = len(compiled.early) == len(compiled.outputs)
+        self._plans: dict[tuple[Any, ...], tuple[list[int], list[tuple[int, tuple[int, ...], DType, int]]]] = {}
+        self.arenas: list[Arena] = []
+        """Those that no run is using."""
+
+    def run(self, arrays: Sequence[Any]) -> list[Any]:
+        shapes = tuple([getattr(array, "shape", None) for array in arrays])
+        sizes, wanted = self._plans.get(shapes) or self._plan(shapes, arrays)
+        if self._pool.threads < self.compiled.threads:
+            self._pool.grow(self.compiled.threads)
+        try:
+            arena = self.arenas.pop()
+        except IndexError:
+            arena = Arena(self.compiled)
+        try:
+            if self._has_objects:
+                arrays = self._with_handles(arrays, arena.host.objects)
+            held = [array if array.flags.c_contiguous else array.copy() for array in arrays]
+            results = [
+                np.empty(shape, dtype)
+                if size < _SMALLEST_RECYCLED_BYTES
+                else arena.output(position, shape, dtype, size)
+                for position, shape, dtype, size in wanted
+            ]
+            self._fill(arena.words, 8 * (1 + DETAIL_WORDS), *map(id, held), *map(id, results), *sizes)
+            if status := self._enter(arena.address):
+                raise self._error(status, arena)
+            return results if self._all_early else self._collect(results, arena)
+        except MemoryError as error:
+            raise Error(f"out of memory: {error}") from None
+        finally:
+            arena.host.objects.clear()
+            self.arenas.append(arena)
+
+    def _plan(self, shapes: tuple[Any, ...], arrays: Sequence[Any]) -> Any:
+        """The symbols' values and the outputs to allocate. A size is negative only if a check is about to fail."""
+        bindings = bind_inputs(self.compiled.inputs, arrays)
+        wanted = []
+        for position in self.compiled.early:
+            type = stored_type(self.compiled.outputs[position])
+            shape = tuple(max(symbols.evaluate(size, bindings), 0) for size in type.shape)
+            size = symbols.evaluate(symbols.product(shape) * type.dtype.itemsize, {})
+            if size >= 2**62:
+                raise Error(f"out of memory: an output would have the shape {shape}")
+            wanted.append((position, shape, type.dtype, size))
+        if len(self._plans) >= _MOST_REMEMBERED_SHAPES:
+            self._plans.clear()
+        plan = self._plans[shapes] = ([bindings[symbol] for symbol in self.compiled.given], wanted)
+        return plan
+
+    def _with_handles(self, arrays: Sequence[Any], objects: list[Any]) -> list[Array]:
+        objects += [*self.compiled.opaque_constants, *arrays]
+        first = len(self.compiled.opaque_constants)
+        return [
+            np.array(first + place, INT64) if is_opaque(type) else arrays[place]
+            for place, type in enumerate(self.compiled.inputs)
+        ]
+
+    def _collect(self, early: list[Array], arena: Arena) -> list[Any]:
+        results: dict[int, Any] = dict(zip(self.compiled.early, early, strict=True))
+        for position, type in enumerate(self.compiled.outputs):
+            if position not in results:
+                stored, word = stored_type(type), self.compiled.frame.word(("output", position))
+                address, *shape = arena.words[word : word + 1 + stored.rank]
+                array = array_at(address, stored.dtype, tuple(shape))
+                results[position] = copy.deepcopy(arena.host.objects[int(array)]) if is_opaque(type) else array.copy()
+        return [results[position] for position in range(len(results))]
+
+    def _error(self, status: int, arena: Arena) -> BaseException:
+        failure = self.compiled.failures[status - 1]
+        if failure is HOST_ERROR:
+            return arena.host.errors.pop()
+        message = failure.message.format(*arena.words[1 : 1 + DETAIL_WORDS])
+        if failure is OUT_OF_MEMORY:
+            return Error(f"out of memory: {message}")
+        return BrokenGuardError(message) if failure.is_guard else InputError(f"{failure.place}: {message}")

@@ -1,0 +1,16 @@
+"""Kernel generators. Importing a module registers its generators with the lowering."""
+
+from tensorkiln.backends.cpu.kernels import (
+    attention,
+    control,
+    gather,
+    movement,
+    pointwise,
+    product,
+    reduce,
+    rows,
+    window,
+)
+from tensorkiln.backends.cpu.kernels.movement import copy
+
+__all__ = ["attention", "control", "copy", "gather", "movement", "pointwise", "product", "reduce", "rows", "window"]

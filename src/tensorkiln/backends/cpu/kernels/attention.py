@@ -1,0 +1,170 @@
+"""Attention in blocks, with a running softmax, so that the scores never leave the level-1 cache.
+
+Everything is computed transposed, with one query in each lane. The keys and the values are then the tile's
+left operand, which is read as it lies, and the softmax needs no work across lanes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.backends import transcendental
+from tensorkiln.backends.cpu.code import Index, Pointer, smaller
+from tensorkiln.backends.cpu.kernel import Kernel
+from tensorkiln.backends.cpu.kernels.movement import transpose_square
+from tensorkiln.backends.cpu.kernels.tile import Operands, multiply_tile, remainder_tiles, tallest
+from tensorkiln.backends.cpu.lowering import Job, Lowering, lowers
+from tensorkiln.backends.cpu.vectors import Variable
+from tensorkiln.backends.numbers import Number
+from tensorkiln.backends.views import View
+from tensorkiln.ir import symbols
+from tensorkiln.ir.operator import integers
+from tensorkiln.ir.types import FLOAT32
+from tensorkiln.ops.matmul import Attention
+
+_KEY_BLOCK, _TALLEST_TILE = 96, 8
+
+
+@lowers(Attention)
+def attention(lowering: Lowering, job: Job) -> None:
+    *batch, length, _ = shape = job.output.shape
+    queries, keys, values, *bias = map(lowering.view, job.inputs)
+    queries, rank = lowering.rows(queries), len(shape)
+    positions = keys.shape[-1]
+    queries, keys, values = (view.broadcast((*batch, *view.shape[-2:])) for view in (queries, keys, values))
+    terms = None
+    if bias:  # lanes run along the queries
+        swap = [*range(rank - 2), rank - 1, rank - 2]
+        terms = bias[0].transposed(swap)
+        terms = (terms if terms.strides[-1] == 0 else lowering.rows(terms)).broadcast((*batch, positions, length))
+    # The heads' results are stored side by side, which is how the next layer usually wants them.
+    order = [*range(rank - 3), rank - 2, rank - 3, rank - 1] if rank > 3 else None
+    output = lowering.views[job.output] = lowering.temporary(FLOAT32, shape, order)
+    multiply_adds = job.operator.multiply_adds([x.tensor for x in job.inputs], [job.output.tensor])
+    with lowering.kernel("attention", multiply_adds) as kernel:
+        _Attention(lowering, kernel, job.operator.scale, queries, keys, values, terms, output).write(multiply_adds)
+
+
+@dataclass
+class _Attention:
+    lowering: Lowering
+    kernel: Kernel
+    scale: float
+    queries: View
+    keys: View
+    values: View
+    bias: View | None
+    output: View
+
+    def __post_init__(self) -> None:
+        self.code, self.vectors = self.kernel.code, self.kernel.vectors_for(FLOAT32)
+        self.lanes = self.vectors.lanes
+        self.depth, self.value_depth = integers([self.queries.shape[-1], self.values.shape[-1]])
+        self.widest = 3 if self.kernel.target.registers > 16 else 2
+        self.width = self.widest * self.lanes
+        self.packed, self.scores, self.sums = (
+            self.lowering.scratch(self.kernel, FLOAT32, (rows + self.lanes) * self.width)
+            for rows in (self.depth, _KEY_BLOCK, self.value_depth)
+        )
+
+    def write(self, multiply_adds: symbols.Size) -> None:
+        *batch, length, _ = self.output.shape
+        grid = (*batch, symbols.ceiling_quotient(length, self.width))
+        padded = symbols.product(batch) * self.keys.shape[-1] * (self.depth + self.value_depth)
+        for *head, block in self.kernel.tasks(grid, multiply_adds // self.lanes // 2 + padded // 2):
+            first = block * self.width
+            count = smaller(self.kernel.index(length) - first, self.width)
+            queries, output = self.kernel.tensor(self.queries), self.kernel.tensor(self.output)
+            for start, column, rows, columns in self._squares(count, self.depth):
+                source, place = queries.at(*head, first + start, column), self.packed + column * self.width + start
+                self._clear_tail(place, rows, columns)
+                transpose_square(self.vectors, source, queries.strides[-2], place, self.width, rows, columns)
+            for is_wide in self.code.cases(count > self.width - self.lanes):
+                for start in [0] if is_wide else self.code.loop(0, count, self.lanes):
+                    self._attend(head, first, start, count - start, self.widest if is_wide else 1)
+            for start, column, rows, columns in self._squares(count, self.value_depth):
+                source, place = self.sums + column * self.width + start, output.at(*head, first + start, column)
+                transpose_square(self.vectors, source, self.width, place, output.strides[-2], columns, rows)
+
+    def _squares(self, count: Index, depth: int) -> Iterator[tuple[Index, Index, Index, Index]]:
+        for start in self.code.loop(0, count, self.lanes):
+            for column in self.code.loop(0, depth, self.lanes):
+                yield start, column, count - start, self.lanes if depth % self.lanes == 0 else depth - column
+
+    def _clear_tail(self, place: Pointer, rows: Index, columns: Index) -> None:
+        """Lanes without a query compute on zeros, not on whatever the scratch memory held."""
+        for _ in self.code.when(rows < self.lanes):
+            for column in self.code.loop(0, smaller(columns, self.lanes)):
+                self.vectors.store(place + column * self.width, self.vectors.constant(0, FLOAT32))
+
+    def _tiles(self, rows: Index, vectors: int) -> Iterator[tuple[Index, int]]:
+        height = min(tallest(self.kernel.target, vectors), _TALLEST_TILE)
+        whole = rows - rows % height
+        for row in self.code.loop(0, whole, height):
+            yield row, height
+        for row, count in remainder_tiles(self.code, rows % height, height):
+            yield whole + row, count
+
+    def _places(self, base: Pointer, row: Index, vectors: int) -> list[Pointer]:
+        return [base + row * self.width + place * self.lanes for place in range(vectors)]
+
+    def _attend(self, head: Sequence[Index], first: Index, start: Index, count: Index, width: int) -> None:
+        """For `width` vectors of queries from lane `start` of the block that begins at query `first`."""
+        vectors, code, positions = self.vectors, self.code, self.kernel.index(self.keys.shape[-1])
+        keys, values = self.kernel.tensor(self.keys), self.kernel.tensor(self.values)
+        scores, sums, zero = self.scores + start, self.sums + start, vectors.constant(0, FLOAT32)
+        # A finite start keeps a block that is wholly masked from giving NaN.
+        largest = [Variable(vectors.constant(np.finfo(FLOAT32).min, FLOAT32)) for _ in range(width)]
+        totals = [Variable(zero) for _ in range(width)]
+        for row in code.loop(0, self.value_depth):
+            for address in self._places(sums, row, width):
+                vectors.store(address, zero)
+        for block in code.loop(0, positions, _KEY_BLOCK):
+            size = _KEY_BLOCK if self.keys.shape[-1] % _KEY_BLOCK == 0 else smaller(positions - block, _KEY_BLOCK)
+            before = [each.get() for each in largest]
+            for row, height in self._tiles(size, width):
+                left = keys.at(*head, 0, block + row)
+                operands = Operands(
+                    left, keys.strides[-1], [self.depth], [keys.strides[-2]], self.packed + start, self.width
+                )
+                for offset, products in enumerate(multiply_tile(vectors, operands, [[zero] * width] * height)):
+                    for place, address in enumerate(self._places(scores, row + offset, width)):
+                        score = self._score(products[place], (*head, block + row + offset, first + start), place, count)
+                        largest[place].set(largest[place].get().at_least(score))
+                        vectors.store(address, score)
+            shrink = [transcendental.exp_of_negative(old - new.get()) for old, new in zip(before, largest, strict=True)]
+            for total, factor in zip(totals, shrink, strict=True):
+                total.set(total.get() * factor)
+            for row in code.loop(0, size):
+                for place, address in enumerate(self._places(scores, row, width)):
+                    power = transcendental.exp_of_negative(vectors.load(address) - largest[place].get())
+                    totals[place].set(totals[place].get() + power)
+                    vectors.store(address, power)
+            for row, height in self._tiles(self.value_depth, width):
+                places = [self._places(sums, row + offset, width) for offset in range(height)]
+                initial = [
+                    [vectors.load(at) * factor for at, factor in zip(line, shrink, strict=True)] for line in places
+                ]
+                operands = Operands(
+                    values.at(*head, block, row), values.strides[-1], [size], [values.strides[-2]], scores, self.width
+                )
+                for line, numbers in zip(places, multiply_tile(vectors, operands, initial), strict=True):
+                    for address, number in zip(line, numbers, strict=True):
+                        vectors.store(address, number)
+        for _ in code.when(positions > 0):
+            factors = [1 / total.get() for total in totals]
+            for row in code.loop(0, self.value_depth):
+                for address, factor in zip(self._places(sums, row, width), factors, strict=True):
+                    vectors.store(address, vectors.load(address) * factor)
+
+    def _score(self, product: Number, position: Sequence[Index], place: int, count: Index) -> Number:
+        if not self.bias:
+            return product if math.isclose(self.scale, 1) else product * self.scale
+        bias = self.kernel.tensor(self.bias)
+        pointer = bias.at(*position) + place * self.lanes * bias.strides[-1]
+        mask = None if bias.strides[-1] == 0 else self.vectors.first(count - place * self.lanes)
+        return product.multiply_add(self.scale, self.vectors.load(pointer, mask, bias.strides[-1]))

@@ -1,0 +1,105 @@
+"""Kernels that read at positions which another tensor holds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tensorkiln.backends.conversions import is_native
+from tensorkiln.backends.cpu.kernels.traversal import Cursor, traverse
+from tensorkiln.backends.cpu.lowering import Job, Lowering, lowers
+from tensorkiln.backends.cpu.vectors import Variable, Vectors
+from tensorkiln.backends.numbers import Number
+from tensorkiln.backends.steps import Failure
+from tensorkiln.backends.views import View
+from tensorkiln.ir.symbols import Size
+from tensorkiln.ir.types import INT64
+from tensorkiln.ops.indexing import INDEX_OUT_OF_RANGE, Gather, Resize
+from tensorkiln.ops.movement import replace_axis
+
+_MOST_UNROLLED_TAPS = 4
+
+
+def position_cursor(cursor: Cursor, places: Sequence[int]) -> Cursor:
+    """A cursor of one lane, where the positions in those views are the same for the whole vector."""
+    if all(cursor.stride(place) == 0 for place in places):
+        return replace(cursor, vectors=cursor.vectors.with_lanes(1), mask=None)
+    return cursor
+
+
+def checked_position(cursor: Cursor, place: int, extent: Size, failure: Failure) -> Number:
+    """The index in a view, counted from the front; one that is out of range ends the run."""
+    kernel, vectors = cursor.kernel, cursor.vectors
+    index, size = cursor.load(place).to(INT64), vectors.from_index(kernel.index(extent))
+    outside = (index < -size) | (index >= size)
+    outside = outside if cursor.mask is None else outside & cursor.mask
+    for _ in kernel.code.when(vectors.any(outside)):
+        culprit = vectors.fold(outside.select(index, -(2**63)), Number.at_least)
+        kernel.fail(failure, vectors.to_index(culprit), kernel.index(extent))
+    return (index < 0).select(index + size, index)
+
+
+def _load_at(cursor: Cursor, place: int, offset: Number) -> Number:
+    """`offset` has one lane, or one for each of the cursor's."""
+    vectors, source = cursor.vectors, offset.machine
+    assert isinstance(source, Vectors)
+    if source.lanes == 1:
+        return cursor.load(place, source.to_index(offset))
+    offsets = vectors.lane_numbers(INT64) * vectors.from_index(cursor.stride(place)) + offset
+    return vectors.gather(cursor.pointer(place), offsets, cursor.mask)
+
+
+def _placed(view: View, axis: int, rank: int) -> View:
+    """The view's axes from `axis` on, among `rank` axes."""
+    front, back = (1,) * axis, (1,) * (rank - axis - view.rank)
+    return view.restrided((*front, *view.shape, *back), (*front, *view.strides, *back))
+
+
+@lowers(Gather, when=lambda job: all(is_native(index.dtype) for index in job.inputs[1:]))
+def gather(lowering: Lowering, job: Job) -> None:
+    data, *indices = map(lowering.view, job.inputs)
+    output, axis = lowering.result(job.output), job.operator.axis
+    indexed = range(axis, axis + len(indices))
+    kept = (*data.strides[:axis], *(0,) * indices[0].rank, *data.strides[indexed.stop :])
+    views = [output, data.restrided(output.shape, kept), *(_placed(index, axis, output.rank) for index in indices)]
+    failure = lowering.failure(INDEX_OUT_OF_RANGE)
+    with lowering.kernel("gather") as kernel:
+        for cursor in traverse(kernel, views, 4 * len(indices)):
+            positions = position_cursor(cursor, range(2, len(views)))
+            offset = positions.vectors.constant(0, INT64)
+            for place, source_axis in enumerate(indexed, start=2):
+                position = checked_position(positions, place, data.shape[source_axis], failure)
+                offset = position * positions.vectors.from_index(kernel.index(data.strides[source_axis])) + offset
+            cursor.store(0, _load_at(cursor, 1, offset))
+
+
+@lowers(Resize)
+def resize(lowering: Lowering, job: Job) -> None:
+    data, *tables = map(lowering.view, job.inputs)
+    output, axes = lowering.result(job.output), job.operator.axes
+    strides = data.strides
+    views = []
+    for axis, positions, weights in zip(axes, tables[::2], tables[1::2], strict=True):
+        strides = replace_axis(strides, axis, 0)
+        views += [
+            _placed(table.restrided(table.shape[:1], table.strides[:1]), axis, output.rank)
+            for table in (positions, weights)
+        ]
+    with lowering.kernel("resize") as kernel:
+
+        def interpolate(cursor: Cursor, at: Cursor, level: int, offset: Number) -> Number:
+            if level == len(axes):
+                return _load_at(cursor, 1, offset)
+            taps, stride = kernel.index(tables[2 * level].shape[1]), kernel.index(data.strides[axes[level]])
+            total = Variable(cursor.vectors.constant(0, output.dtype))
+            unrolled = isinstance(taps, int) and taps <= _MOST_UNROLLED_TAPS
+            for tap in range(taps) if isinstance(taps, int) and unrolled else kernel.code.loop(0, taps):
+                shifts = [tap * kernel.index(table.strides[1]) for table in tables[2 * level : 2 * level + 2]]
+                position = at.load(2 + 2 * level, shifts[0]).to(INT64)
+                inner = interpolate(cursor, at, level + 1, position * at.vectors.from_index(stride) + offset)
+                total.set(inner.multiply_add(cursor.load(3 + 2 * level, shifts[1]), total.get()))
+            return total.get()
+
+        for cursor in traverse(kernel, [output, data.restrided(output.shape, strides), *views], 4 << len(axes)):
+            at = position_cursor(cursor, range(2, 2 + len(views), 2))
+            cursor.store(0, interpolate(cursor, at, 0, at.vectors.constant(0, INT64)))

@@ -1,0 +1,62 @@
+"""Pointwise operators, alone or fused, and tensors made from sizes."""
+
+from __future__ import annotations
+
+from tensorkiln.backends import conversions, steps
+from tensorkiln.backends.cpu.kernels.traversal import coordinate, traverse
+from tensorkiln.backends.cpu.lowering import Job, Lowering, lowers
+from tensorkiln.backends.formulas import compute_formula, cost_of, has_formula
+from tensorkiln.backends.views import View
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.layout import estimate
+from tensorkiln.ir.types import INT64
+from tensorkiln.ops.elementwise import Pointwise
+from tensorkiln.ops.fused import Formula, Fused
+from tensorkiln.ops.sizes import FromSizes, Iota, ToSizes
+
+_LARGEST_GATHERED = 1024  # elements; a larger transposed operand is worth a transposing copy first
+
+
+def readable(lowering: Lowering, operand: Value) -> View:
+    view = lowering.view(operand)
+    innermost = next(
+        (stride for stride, size in zip(view.strides[::-1], view.shape[::-1], strict=True) if size != 1), 0
+    )
+    is_transposed = innermost not in (0, 1) and 1 in view.strides
+    return lowering.dense(view) if is_transposed and estimate(view.count) > _LARGEST_GATHERED else view
+
+
+def _has_formula(job: Job) -> bool:
+    return isinstance(job.operator, Fused) or has_formula(job.operator, [x.dtype for x in job.inputs], job.output.dtype)
+
+
+@lowers(Pointwise, Fused, when=_has_formula)
+def pointwise(lowering: Lowering, job: Job) -> None:
+    formula = job.formula if job.operands else Formula(((job.operator, tuple(range(len(job.inputs)))),))
+    operands = [readable(lowering, operand) for operand in job.node.inputs]
+    with lowering.kernel("pointwise") as kernel:
+        for cursor in traverse(kernel, [lowering.result(job.output), *operands], cost_of(formula)):
+            cursor.store(0, compute_formula(formula, [cursor.load(1 + place) for place in range(len(operands))]))
+
+
+@lowers(Iota)
+def iota(lowering: Lowering, job: Job) -> None:
+    with lowering.kernel("iota") as kernel:
+        for cursor in traverse(kernel, [lowering.result(job.output), coordinate(job.output.shape, 0)]):
+            cursor.store(0, cursor.vectors.from_index(cursor.offset(1)) + cursor.vectors.lane_numbers(INT64))
+
+
+@lowers(FromSizes)
+def from_sizes(lowering: Lowering, job: Job) -> None:
+    output = lowering.result(job.output, dense=True)
+    with lowering.kernel("sizes") as kernel:
+        scalars = kernel.vectors(1)
+        for _ in kernel.tasks((), 0):
+            for place, size in enumerate(job.operator.elements):
+                element = conversions.cast(scalars.from_index(kernel.index(size)), output.dtype)
+                scalars.store(kernel.pointer(output) + place, element)
+
+
+@lowers(ToSizes)
+def to_sizes(lowering: Lowering, job: Job) -> None:
+    lowering.steps.append(steps.Read(job.operator.symbols, lowering.dense(job.inputs[0])))

@@ -1,0 +1,126 @@
+"""Sums, products and extremes along axes, of a tensor or of a formula."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tensorkiln.backends.conversions import is_native
+from tensorkiln.backends.cpu.code import Index, smaller
+from tensorkiln.backends.cpu.kernel import Kernel
+from tensorkiln.backends.cpu.kernels.traversal import Cursor
+from tensorkiln.backends.cpu.lowering import Job, Lowering, lowers
+from tensorkiln.backends.cpu.vectors import Mask, Variable, Vectors
+from tensorkiln.backends.formulas import FORMULAS, compute_formula, cost_of
+from tensorkiln.backends.numbers import Number
+from tensorkiln.backends.views import View, merge_axes
+from tensorkiln.ir import symbols
+from tensorkiln.ir.layout import estimate
+from tensorkiln.ir.types import DType
+from tensorkiln.ops.reduction import Combiner, Reduce, identity_of
+
+CHAINS = 4  # independent accumulators, to hide the latency of an addition
+_LONGEST_CHAIN = 256  # a longer sum is made of partial sums, which keeps its rounding error small
+
+
+def reduce_row(
+    vectors: Vectors, combiner: Combiner, dtype: DType, count: Index, read: Callable[[Index, Mask], Number]
+) -> Number:
+    """Combines `count` elements, lane by lane: the lanes are left to be combined."""
+    combine, identity = FORMULAS[combiner], vectors.constant(identity_of(combiner, dtype), dtype)
+    code, stride, total = vectors.code, CHAINS * vectors.lanes, Variable(identity)
+    whole = count - count % stride
+    for start in code.loop(0, whole, stride * _LONGEST_CHAIN):
+        chains = [Variable(identity) for _ in range(CHAINS)]
+        for position in code.loop(start, smaller(start + stride * _LONGEST_CHAIN, whole), stride):
+            for place, chain in enumerate(chains):
+                chain.set(combine(chain.get(), read(position + place * vectors.lanes, None)))
+        a, b, c, d = (chain.get() for chain in chains)
+        total.set(combine(total.get(), combine(combine(a, b), combine(c, d))))
+    for position, mask in vectors.strips(count, whole):
+        element = read(position, mask)
+        total.set(combine(total.get(), element if mask is None else mask.select(element, identity)))
+    return total.get()
+
+
+@lowers(Reduce, when=lambda job: is_native(job.output.dtype))
+def reduce(lowering: Lowering, job: Job) -> None:
+    operands, output = [lowering.view(x) for x in job.node.inputs], lowering.result(job.output, dense=True)
+    shape = tuple(
+        next((size for size in sizes if size != 1), 1) for sizes in zip(*(x.shape for x in operands), strict=True)
+    )
+    reduced = list(job.operator.axes)
+    kept = [axis for axis in range(len(shape)) if axis not in reduced]
+    views = [view.broadcast(shape).transposed([*kept, *reduced]) for view in (output, *operands)]
+    views = merge_axes(views, len(kept))
+    depth = views[0].rank - len(kept)
+    views = merge_axes(views, 0, len(kept))
+    main = max(views[1:], key=lambda view: sum(stride != 0 for stride in view.strides))
+    split = main.rank - depth
+    along_rows = main.shape[split - 1] == 1 or 0 < abs(estimate(main.strides[-1])) < abs(
+        estimate(main.strides[split - 1])
+    )
+    with lowering.kernel("reduce") as kernel:
+
+        def read(cursor: Cursor) -> Number:
+            numbers = [cursor.load(place) for place in range(1, len(views))]
+            return compute_formula(job.formula, numbers)
+
+        cycles = symbols.product(shape) * (2 + cost_of(job.formula) // 2) // kernel.target.lanes(output.dtype)
+        (_along_rows if along_rows else _across_rows)(kernel, job.operator.combiner, views, split, read, cycles)
+
+
+Reader = Callable[[Cursor], Number]
+
+
+def _along_rows(
+    kernel: Kernel, combiner: Combiner, views: Sequence[View], split: int, read: Reader, cycles: symbols.Size
+) -> None:
+    """Vectors run along the last reduced axis. The axes before `split` are kept."""
+    output, combine = views[0], FORMULAS[combiner]
+    vectors = kernel.vectors_for(output.dtype, output.shape[-1])
+    for kept in kernel.tasks(output.shape[:split], cycles):
+        total = Variable(vectors.constant(identity_of(combiner, output.dtype), output.dtype))
+        for outer in kernel.code.loops(kernel.indices(output.shape[split:-1])):
+
+            def element(position: Index, mask: Mask, row: Sequence[Index] = (*kept, *outer)) -> Number:
+                return read(Cursor(kernel, vectors, views, (*row, position), mask))
+
+            total.set(
+                combine(
+                    total.get(), reduce_row(vectors, combiner, output.dtype, kernel.index(output.shape[-1]), element)
+                )
+            )
+        scalars = vectors.with_lanes(1)
+        scalars.store(kernel.tensor(output).at(*kept), scalars.spread(vectors.fold(total.get(), combine)))
+
+
+def _across_rows(
+    kernel: Kernel, combiner: Combiner, views: Sequence[View], split: int, read: Reader, cycles: symbols.Size
+) -> None:
+    """Vectors run along the last kept axis, several side by side, so that whole cache lines are used."""
+    order = [*range(split - 1), *range(split, views[0].rank), split - 1]
+    views = [view.transposed(order) for view in views]
+    output, combine, code = views[0], FORMULAS[combiner], kernel.code
+    vectors, width = kernel.vectors_for(output.dtype, output.shape[-1]), output.shape[-1]
+    side_by_side = next(
+        (n for n in (4, 2) if width % (n * vectors.lanes) == 0 and estimate(width) > n * vectors.lanes), 1
+    )
+    block, identity = side_by_side * vectors.lanes, vectors.constant(identity_of(combiner, output.dtype), output.dtype)
+    *outer_extents, length = kernel.indices(output.shape[split - 1 : -1])
+    for *kept, column_block in kernel.tasks(
+        (*output.shape[: split - 1], symbols.ceiling_quotient(width, block)), cycles
+    ):
+        columns = [column_block * block + place * vectors.lanes for place in range(side_by_side)]
+        mask = None if width % block == 0 else vectors.first(kernel.index(width) - columns[0])
+        totals = [Variable(identity) for _ in columns]
+        for outer in code.loops(outer_extents):
+            for start in code.loop(0, length, _LONGEST_CHAIN):
+                chains = [Variable(identity) for _ in columns]
+                for position in code.loop(start, smaller(start + _LONGEST_CHAIN, length)):
+                    for chain, column in zip(chains, columns, strict=True):
+                        cursor = Cursor(kernel, vectors, views, (*kept, *outer, position, column), mask)
+                        chain.set(combine(chain.get(), read(cursor)))
+                for total, chain in zip(totals, chains, strict=True):
+                    total.set(combine(total.get(), chain.get()))
+        for total, column in zip(totals, columns, strict=True):
+            vectors.store(kernel.tensor(output).at(*kept) + column, total.get(), mask)

@@ -1,0 +1,106 @@
+"""The register tile: the inner loop of every matrix product, convolution and attention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tensorkiln.backends.cpu.code import Code, Index, Pointer, equal
+from tensorkiln.backends.cpu.target import Target
+from tensorkiln.backends.cpu.vectors import Variable, Vectors
+from tensorkiln.backends.numbers import Number
+from tensorkiln.ir.layout import estimate
+from tensorkiln.ir.symbols import Size
+
+_MOST_VECTORS, _MOST_ROWS, _LONGEST_UNROLLED = 6, 14, 3
+_TALLEST_EXACT_REMAINDER = 6
+_TYPICAL_OPEN_ROWS = 240
+
+
+@dataclass(frozen=True)
+class TileShape:
+    rows: int
+    vectors: int
+
+
+def tallest(target: Target, vectors: int) -> int:
+    """The accumulators, a row of the right operand and one element of the left all stay in registers."""
+    spare = 1 if target.has_multiply_add else 2
+    return min((target.registers - vectors - spare) // vectors, _MOST_ROWS)
+
+
+def step_cycles(rows: int, vectors: int) -> float:
+    """For one step of the reduction: two multiply-adds or two loads a cycle, with a latency of four."""
+    return max(rows * vectors / 2, (rows + 2 * vectors) / 1.8, 4) + 0.25
+
+
+def choose_shape(target: Target, lanes: int, rows: Size, columns: Size) -> TileShape:
+    def cycles(shape: TileShape) -> float:
+        whole, rest = divmod(rows, shape.rows) if isinstance(rows, int) else (_TYPICAL_OPEN_ROWS / shape.rows, 0)
+        panel = whole * step_cycles(shape.rows, shape.vectors) + (step_cycles(rest, shape.vectors) if rest else 0)
+        return panel * -(-estimate(columns) // (shape.vectors * lanes))
+
+    widths = range(1, _MOST_VECTORS + 1)
+    shapes = [TileShape(height, vectors) for vectors in widths for height in range(1, tallest(target, vectors) + 1)]
+    return min((shape for shape in shapes if not isinstance(rows, int) or shape.rows <= max(rows, 1)), key=cycles)
+
+
+def remainder_tiles(code: Code, rows: Index, height: int) -> Iterator[tuple[Index, int]]:
+    """(first row, height) of the tiles that cover fewer than `height` rows."""
+    if isinstance(rows, int):
+        yield from [(0, rows)] if rows else []
+    elif height <= _TALLEST_EXACT_REMAINDER:
+        for exact in range(1, height):
+            for _ in code.when(equal(rows, exact)):
+                yield 0, exact
+    else:
+        for power in reversed([1 << bit for bit in range((height - 1).bit_length())]):
+            for _ in code.when(rows % (2 * power) >= power):
+                yield rows - rows % (2 * power), power
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Element (row, step) of the left is a scalar anywhere in memory; row `step` of the right is contiguous.
+
+    The steps are the positions of `extents`, counted in order; `left_strides` has a stride for each of those axes.
+    """
+
+    left: Pointer
+    row_stride: Index
+    extents: Sequence[Index]
+    left_strides: Sequence[Index]
+    right: Pointer
+    right_stride: Index
+
+
+def multiply_tile(
+    vectors: Vectors,
+    operands: Operands,
+    initial: Sequence[Sequence[Number]],
+    each_step: Callable[[Index], None] = lambda step: None,
+) -> list[list[Number]]:
+    """Adds the product to `initial`, which has a list of vectors for each row."""
+    sums = [[Variable(number) for number in row] for row in initial]
+
+    def reduce(axis: int, left: Pointer, steps_before: Index) -> None:
+        if axis == len(operands.extents):
+            each_step(steps_before)
+            _accumulate(vectors, left, operands.row_stride, operands.right + steps_before * operands.right_stride, sums)
+            return
+        extent = operands.extents[axis]
+        unrolled = isinstance(extent, int) and extent <= _LONGEST_UNROLLED and axis == len(operands.extents) - 1
+        for index in range(extent) if isinstance(extent, int) and unrolled else vectors.code.loop(0, extent):
+            reduce(axis + 1, left + index * operands.left_strides[axis], steps_before * extent + index)
+
+    reduce(0, operands.left, 0)
+    return [[each.get() for each in row] for row in sums]
+
+
+def _accumulate(vectors: Vectors, left: Pointer, row_stride: Index, right: Pointer, sums: list[list[Variable]]) -> None:
+    columns = [vectors.load(right + place * vectors.lanes) for place in range(len(sums[0]))]
+    for row, totals in enumerate(sums):
+        element = vectors.load(left + row * row_stride, stride=0)
+        for total, column in zip(totals, columns, strict=True):
+            dtype = total.get().dtype
+            total.set(element.to(dtype).multiply_add(column.to(dtype), total.get()))

@@ -1,0 +1,173 @@
+"""Depthwise convolution and pooling: vectors run along the channels, and a tile along the last spatial axis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tensorkiln.backends.conversions import is_native
+from tensorkiln.backends.cpu.code import Condition, Index, Pointer, choose, smaller, within
+from tensorkiln.backends.cpu.kernel import Kernel
+from tensorkiln.backends.cpu.kernels.epilogue import Epilogue
+from tensorkiln.backends.cpu.lowering import Job, Lowering, lowers
+from tensorkiln.backends.cpu.vectors import Mask, Variable
+from tensorkiln.backends.formulas import FORMULAS
+from tensorkiln.backends.views import View
+from tensorkiln.ir import symbols
+from tensorkiln.ir.operator import Requirements
+from tensorkiln.ir.types import DType
+from tensorkiln.ops.matmul import product_dtype
+from tensorkiln.ops.reduction import Combiner, identity_of
+from tensorkiln.ops.windows import Conv, Pool, Window
+
+_WIDEST_TILE, _MOST_UNROLLED_TAPS, _TASK_TILES = 8, 13, 32
+_COSTLIEST_INLINED_EPILOGUE = 16
+
+
+def is_depthwise(job: Job) -> bool:
+    weights = job.inputs[1]
+    return bool(weights.shape[-2] == 1 and weights.shape[-1] == job.operator.groups > 1)
+
+
+@lowers(Conv, when=lambda job: is_depthwise(job) and is_native(job.inputs[0].dtype), epilogue=True)
+def depthwise(lowering: Lowering, job: Job) -> None:
+    x, weights = job.inputs
+    views, epilogue = (lowering.rows(x), lowering.rows(weights)), Epilogue.of(lowering, job)
+    dtype = product_dtype(x.tensor, weights.tensor, Requirements())
+    with lowering.kernel("depthwise", job.output.tensor.count * symbols.product(job.operator.window.taps)) as kernel:
+        _Sliding(lowering, kernel, job.operator.window, "add", *views, epilogue, dtype).write()
+
+
+@lowers(Pool, when=lambda job: is_native(job.inputs[0].dtype), epilogue=True)
+def pool(lowering: Lowering, job: Job) -> None:
+    x, epilogue = lowering.rows(job.inputs[0]), Epilogue.of(lowering, job)
+    with lowering.kernel("pool") as kernel:
+        _Sliding(lowering, kernel, job.operator.window, job.operator.combiner, x, None, epilogue, x.dtype).write()
+
+
+@dataclass
+class _Sliding:
+    """Each input vector is loaded once for all the outputs of a tile that it reaches."""
+
+    lowering: Lowering
+    kernel: Kernel
+    window: Window
+    combiner: Combiner
+    source: View
+    weights: View | None
+    epilogue: Epilogue
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        *self.outer, self.width, self.channels = self.epilogue.output.shape
+        self.code, self.vectors = self.kernel.code, self.kernel.vectors_for(self.dtype, self.channels)
+        self.unrolled = self.window.taps[-1] if self.window.taps[-1] <= _MOST_UNROLLED_TAPS else 1
+        self.tile = _WIDEST_TILE if self.kernel.target.registers > 16 else _WIDEST_TILE * 3 // 4
+        if isinstance(self.width, int) and self.width:
+            self.tile = -(-self.width // -(-self.width // self.tile))
+        self.identity = identity_of(self.combiner, self.dtype)
+
+    def write(self) -> None:
+        segment = self.tile * _TASK_TILES
+        segments = symbols.ceiling_quotient(self.width, segment)
+        vectors = symbols.product(self.outer) * self.width * symbols.ceiling_quotient(self.channels, self.vectors.lanes)
+        cycles = vectors * (symbols.product(self.window.taps) + self.epilogue.cost + 2) // 2
+        for *outer, part in self.kernel.tasks((*self.outer, segments), cycles):
+            stop = smaller((part + 1) * segment, self.kernel.index(self.width))
+            for column, checked in self._tiles(part * segment, stop):
+                for channel, mask in self.vectors.strips(self.kernel.index(self.channels)):
+                    self._tile((*outer, column, channel), mask, checked=checked)
+
+    def _first_input(self, column: Index) -> Index:
+        return column * self.window.strides[-1] - self.kernel.index(self.window.before[-1])
+
+    def _is_interior(self, column: Index) -> Condition:
+        last = self._first_input(column + self.tile - 1) + self.window.spans[-1] - 1
+        inside = (self._first_input(column) >= 0) & (last < self.kernel.index(self.source.shape[-2]))
+        return inside & (column + self.tile <= self.kernel.index(self.width))
+
+    def _tiles(self, start: Index, stop: Index) -> Iterator[tuple[Index, bool]]:
+        """(column, whether it may meet an edge). An edge at a known place is written out, and needs no tests."""
+        if isinstance(start, int) and isinstance(stop, int):
+            interior = {column: self._is_interior(column) for column in range(start, stop, self.tile)}
+            inside = [column for column, holds in interior.items() if holds is True]
+            edges = [column for column, holds in interior.items() if holds is False]
+            if len(inside) + len(edges) == len(interior) and len(edges) <= 3:
+                yield from ((column, True) for column in edges if not inside or column < inside[0])
+                for column in self.code.loop(inside[0], inside[-1] + 1, self.tile) if inside else ():
+                    yield column, False
+                yield from ((column, True) for column in edges if inside and column > inside[-1])
+                return
+        for column in self.code.loop(start, stop, self.tile):
+            for is_interior in self.code.cases(self._is_interior(column)):
+                yield column, not is_interior
+
+    def _tile(self, position: Sequence[Index], mask: Mask, *, checked: bool) -> None:
+        kernel, window = self.kernel, self.window
+        batch, *spatial, column, channel = position
+        source, left = kernel.tensor(self.source), kernel.index(self.width) - column if checked else self.tile
+        count = min(left, self.tile) if isinstance(left, int) else self.tile
+        sums = [Variable(self.vectors.constant(self.identity, self.dtype)) for _ in range(count)]
+        for *taps, last_tap in self.code.loops((*window.taps[:-1], window.taps[-1] // self.unrolled)):
+            rows = [
+                index * window.strides[axis] + taps[axis] * window.dilations[axis] - kernel.index(window.before[axis])
+                for axis, index in enumerate(spatial)
+            ]
+            inside: Condition = True
+            for axis, row in enumerate(rows):
+                if (window.before[axis], window.after[axis]) != (0, 0):
+                    inside &= within(row, source.shape[1 + axis])
+            for _ in self.code.when(inside):
+                first = self._first_input(column) + last_tap * window.dilations[-1]
+                weights = kernel.tensor(self.weights).at(*taps, last_tap) + channel if self.weights else None
+                self._accumulate(
+                    sums, source.at(batch, *rows, first) + channel, weights, first if checked else None, mask
+                )
+        self._finish(position, sums, left, mask)
+
+    def _accumulate(
+        self, sums: list[Variable], row: Pointer, weights: Pointer | None, first: Index | None, mask: Mask
+    ) -> None:
+        """`first` is the column that `row` points at, where it has to be tested."""
+        vectors, source = self.vectors, self.kernel.tensor(self.source)
+        reached: dict[int, list[tuple[Variable, int]]] = {}
+        for place, total in enumerate(sums):
+            for tap in range(self.unrolled):
+                reached.setdefault(place * self.window.strides[-1] + tap * self.window.dilations[-1], []).append(
+                    (total, tap)
+                )
+        factors = []
+        if weights and self.weights:
+            stride = self.kernel.index(self.weights.strides[-3])
+            factors = [vectors.load(weights + tap * stride, mask).to(self.dtype) for tap in range(self.unrolled)]
+        for offset, uses in sorted(reached.items()):
+            inside = True if first is None else within(first + offset, source.shape[-2])
+            if inside is False:
+                continue
+            address = row + offset * source.strides[-2]
+            element = vectors.load(address if inside is True else choose(inside, address, self._padding()), mask).to(
+                self.dtype
+            )
+            for total, tap in uses:
+                total.set(
+                    element.multiply_add(factors[tap], total.get())
+                    if factors
+                    else FORMULAS[self.combiner](total.get(), element)
+                )
+
+    def _padding(self) -> Pointer:
+        return self.kernel.pointer(self.lowering.filled(self.source.dtype, self.identity, self.vectors.lanes))
+
+    def _finish(self, position: Sequence[Index], sums: list[Variable], left: Index, mask: Mask) -> None:
+        if isinstance(left, int) and self.epilogue.cost <= _COSTLIEST_INLINED_EPILOGUE:
+            finish = self.epilogue.near(self.kernel, position)
+            for place, total in enumerate(sums):
+                finish((place, 0), total.get(), mask)
+            return
+        lanes = self.vectors.lanes
+        stage = self.code.stack(self.dtype, len(sums) * lanes)
+        for place, total in enumerate(sums):
+            self.vectors.store(stage + place * lanes, total.get())
+        for column in self.code.loop(0, smaller(left, len(sums))):
+            moved = (*position[:-2], position[-2] + column, position[-1])
+            self.epilogue.finish(self.kernel, moved, self.vectors.load(stage + column * lanes), mask)

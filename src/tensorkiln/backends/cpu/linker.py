@@ -1,0 +1,65 @@
+"""Compiles LLVM IR to object code, and loads object code into this process."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tensorkiln.backends.cpu.target import Target
+
+_library_numbers = itertools.count()
+
+
+@functools.cache
+def _initialise() -> None:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+
+
+def _machine(target: Target, level: int) -> Any:
+    _initialise()
+    features = ",".join(f"+{feature}" for feature in sorted(target.features))
+    cpu = "x86-64" if target.architecture == "x86_64" else "generic"
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu=cpu, features=features, opt=level, reloc="pic", codemodel="small"
+    )
+
+
+def compile_object(text: str, target: Target, *, optimise: bool = True) -> bytes:
+    """The generators write code as it should run, so only a few cheap passes come before instruction selection."""
+    machine = _machine(target, 2 if optimise else 0)
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_dead_code_elimination_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        return bytes(machine.emit_object(module))
+
+
+@functools.cache
+def _engine() -> Any:
+    _initialise()
+    return llvm.create_lljit_compiler()
+
+
+class Library:
+    """Loaded code, which is unloaded when this is dropped. The C library's symbols resolve by themselves."""
+
+    def __init__(self, objects: Iterable[bytes], exports: Iterable[str], imports: Mapping[str, int]) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for code in objects:
+            builder.add_object_img(code)
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
+        for name in exports:
+            builder.export_symbol(name)
+        self._tracker = builder.link(_engine(), f"library{next(_library_numbers)}")
+
+    def address(self, name: str) -> int:
+        return int(self._tracker[name])

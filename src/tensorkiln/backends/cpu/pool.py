@@ -1,0 +1,79 @@
+"""The process's one thread pool. Its threads run only machine code, and never take the interpreter's lock."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import threading
+from typing import Any
+
+from tensorkiln.backends.cpu import runtime
+from tensorkiln.backends.cpu.linker import Library, compile_object
+from tensorkiln.backends.cpu.target import choose_target
+from tensorkiln.errors import Error
+
+MOST_THREADS = 256
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+class Pool:
+    """Python's own portable threads and locks serve the native code. Its memory and code are never freed."""
+
+    def __init__(self) -> None:
+        target = choose_target(None)
+        self.library = Library([compile_object(runtime.runtime_text(target), target)], runtime.EXPORTS, {})
+        words = runtime.FIRST_THREAD + (MOST_THREADS + 1) * runtime.LINE_WORDS
+        self._memory = (ctypes.c_uint64 * words)()
+        line_bytes = 8 * runtime.LINE_WORDS
+        self.address = -(-ctypes.addressof(self._memory) // line_bytes) * line_bytes
+        self._words = (ctypes.c_uint64 * (words - runtime.LINE_WORDS)).from_address(self.address)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # workers may outlive the interpreter's clean-up
+        self.start_over()
+
+    def start_over(self) -> None:
+        """A forked child has none of its parent's workers."""
+        ctypes.memset(self._words, 0, ctypes.sizeof(self._words))
+        self.threads, self._growing = 1, threading.Lock()
+        self._words[runtime.WAIT] = _address(ctypes.pythonapi.PyThread_acquire_lock)
+        self._words[runtime.WAKE] = _address(ctypes.pythonapi.PyThread_release_lock)
+        if sys.platform == "win32":
+            self._words[runtime.YIELD] = _address(ctypes.windll.kernel32.SwitchToThread)
+        else:
+            self._words[runtime.YIELD] = _address(ctypes.CDLL(None).sched_yield)
+
+    def grow(self, threads: int) -> None:
+        api, pointer = ctypes.pythonapi, ctypes.c_void_p
+        new_lock = ctypes.PYFUNCTYPE(pointer)(("PyThread_allocate_lock", api))
+        take_lock = ctypes.PYFUNCTYPE(ctypes.c_int, pointer, ctypes.c_int)(("PyThread_acquire_lock", api))
+        start = ctypes.PYFUNCTYPE(ctypes.c_long, pointer, pointer)(("PyThread_start_new_thread", api))
+        with self._growing:
+            while self.threads < threads:
+                line, lock = runtime.FIRST_THREAD + self.threads * runtime.LINE_WORDS, new_lock()
+                take_lock(lock, 1)
+                for field, content in (
+                    (runtime.LOCK, lock),
+                    (runtime.POOL, self.address),
+                    (runtime.NUMBER, self.threads),
+                ):
+                    self._words[line + field] = content
+                if start(self.library.address("tensorkiln_worker"), self.address + 8 * line) == -1:
+                    raise Error(f"the system refuses to start {threads} threads; ask for fewer with threads=")
+                self.threads += 1
+
+
+_pool: Pool | None = None
+_creating = threading.Lock()
+
+
+def the_pool() -> Pool:
+    global _pool
+    with _creating:
+        if _pool is None:
+            _pool = Pool()
+            if hasattr(os, "register_at_fork"):
+                os.register_at_fork(after_in_child=_pool.start_over)
+        return _pool

@@ -1,0 +1,215 @@
+"""The native support code of every model: the thread pool and the allocator, as LLVM IR.
+
+The pool is an array of cache lines: a header, then one line for each thread. A thread's line has its claim
+word, which holds the range of tasks left to it. The owner takes tasks from the front and others from the
+back, by compare-and-swap. Whoever holds tasks that it has not reported keeps the job alive, so a worker
+that wakes late can never meet the next job with the last one's arguments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tensorkiln.backends.cpu.code import (
+    Code,
+    Counter,
+    Flag,
+    Index,
+    Integer,
+    Pointer,
+    choose,
+    equal,
+    larger,
+    module_text,
+    negated,
+    smaller,
+    typed,
+)
+from tensorkiln.backends.cpu.target import Target
+from tensorkiln.backends.memory import ALIGNMENT
+from tensorkiln.ir.types import INT64, UINT8
+
+LINE_WORDS = 16
+BUSY, WAIT, WAKE, YIELD = range(4)
+"""The header: whether a run has the pool, and three C functions. `wait(lock, 1)` blocks until `wake(lock)`."""
+PENDING = LINE_WORDS
+FIRST_THREAD = 2 * LINE_WORDS
+CLAIM, FUNCTION, ARGUMENTS, THREADS, ASLEEP, LOCK, POOL, NUMBER = range(8)
+SLOT_WORDS = 3
+SLOT_DATA, SLOT_CAPACITY, SLOT_BLOCK = range(SLOT_WORDS)
+MOST_TASKS = 2**31 - 1
+EXPORTS = ("tensorkiln_worker", "tensorkiln_launch", "tensorkiln_reserve", "tensorkiln_free")
+
+# A pause is 20 to 50 ns, so a worker sleeps 0.2 ms or so after a run, and some 3 ms into a serial step.
+_SPINS_BETWEEN_RUNS, _SPINS_WITHIN_A_RUN, _SPINS_BEFORE_YIELDING = 1 << 13, 1 << 17, 1 << 11
+_HALF = 1 << 32
+_FLUSH_DENORMALS = {"x86_64": 0x8040, "aarch64": 1 << 24}
+
+
+def atomic_load(word: Pointer) -> Integer:
+    return Integer(word.code, word.code.value(f"load atomic i64, ptr {word.text} seq_cst, align 8"))
+
+
+def atomic(action: str, word: Pointer, operand: Index) -> Integer:
+    """Returns what the word held before."""
+    return Integer(word.code, word.code.value(f"atomicrmw {action} ptr {word.text}, i64 {operand} seq_cst"))
+
+
+def _swap_if_unchanged(word: Pointer, old: Index, new: Index) -> Flag:
+    outcome = word.code.value(f"cmpxchg ptr {word.text}, i64 {old}, i64 {new} seq_cst seq_cst")
+    return Flag(word.code, word.code.value(f"extractvalue {{i64, i1}} {outcome}, 1"))
+
+
+def flushing_denormals(code: Code, target: Target) -> Iterator[None]:
+    """Arithmetic on subnormal floats is up to a hundred times slower. The caller's mode is restored."""
+    flags = _FLUSH_DENORMALS[target.architecture]
+    if target.architecture == "aarch64":
+        saved = code.call("i64", "llvm.aarch64.get.fpcr")
+        code.call("void", "llvm.aarch64.set.fpcr", f"i64 {code.value(f'or i64 {saved}, {flags}')}")
+        yield
+        code.call("void", "llvm.aarch64.set.fpcr", f"i64 {saved}")
+        return
+    saved, changed = code.allocate("i32"), code.allocate("i32")
+    code.call("void", "llvm.x86.sse.stmxcsr", f"ptr {saved}")
+    mode = code.value(f"load i32, ptr {saved}")
+    code.emit(f"store i32 {code.value(f'or i32 {mode}, {flags}')}, ptr {changed}")
+    code.call("void", "llvm.x86.sse.ldmxcsr", f"ptr {changed}")
+    yield
+    code.call("void", "llvm.x86.sse.ldmxcsr", f"ptr {saved}")
+
+
+def _pause(code: Code, target: Target) -> None:
+    if target.architecture == "aarch64":
+        code.call("void", "llvm.aarch64.isb", "i32 15")
+    else:
+        code.call("void", "llvm.x86.sse2.pause")
+
+
+def _line(pool: Pointer, thread: Index) -> Pointer:
+    return pool + FIRST_THREAD + thread * LINE_WORDS
+
+
+def _has_tasks(claim: Integer) -> Flag:
+    return Flag(claim.code, claim.code.value(f"icmp ult i64 {claim % _HALF}, {claim // _HALF}"))
+
+
+def _work() -> Code:
+    """work(pool, thread): runs the thread's own tasks and then the others', and reports them."""
+    code = Code(["ptr", "i64"])
+    pool, thread = code.parameters
+    own, done, turn = _line(pool, thread), Counter(code, 0), Counter(code, 0)
+    for finished in code.repeat():
+        is_own = equal(turn.get(), 0)
+        word = _line(pool, (thread + turn.get()) % choose(is_own, thread + 1, (own + THREADS).load_integer())) + CLAIM
+        claim = atomic_load(word)
+        for has_tasks in code.cases(_has_tasks(claim)):
+            if not has_tasks:
+                code.jump(finished, equal(done.get(), 0) & negated(equal(thread, 0)))
+                turn.set(turn.get() + 1)
+                code.jump(finished, turn.get() >= (own + THREADS).load_integer())
+                continue
+            begin, end = claim % _HALF, claim // _HALF
+            count = (end - begin + 2) // 3
+            for _ in code.when(_swap_if_unchanged(word, claim, claim + choose(is_own, count, count * -_HALF))):
+                first = choose(is_own, begin, end - count)
+                arguments = ((own + ARGUMENTS).load_pointer(), first, first + count, thread)
+                code.call("void", (own + FUNCTION).load_pointer(), *map(typed, arguments))
+                done.set(done.get() + count)
+    for _ in code.when(done.get() > 0):
+        atomic("sub", pool + PENDING, done.get())
+    return code
+
+
+def _worker(target: Target) -> Code:
+    """worker(line): a thread's whole life."""
+    code = Code(["ptr"])
+    [line] = code.parameters
+    pool, spins = (line + POOL).load_pointer(INT64), Counter(code, 0)
+    for _ in flushing_denormals(code, target):
+        for _ in code.repeat():
+            for has_tasks in code.cases(_has_tasks(atomic_load(line + CLAIM))):
+                if has_tasks:
+                    code.call("void", "work", typed(pool), typed((line + NUMBER).load_integer()))
+                    spins.set(0)
+                else:
+                    _pause(code, target)
+                    spins.set(spins.get() + 1)
+            for _ in code.when(equal((spins.get() + 1) % _SPINS_BEFORE_YIELDING, 0)):
+                code.call("i32", (pool + YIELD).load_pointer())
+                patience = choose(equal(atomic_load(pool + BUSY), 0), _SPINS_BETWEEN_RUNS, _SPINS_WITHIN_A_RUN)
+                for _ in code.when(spins.get() >= patience):
+                    _sleep(code, pool, line)
+                    spins.set(0)
+    return code
+
+
+def _sleep(code: Code, pool: Pointer, line: Pointer) -> None:
+    """Whoever clears the flag decides: if the launcher does, it also sends a wake, which must be taken."""
+    awake = code.label()
+    atomic("xchg", line + ASLEEP, 1)
+    for _ in code.when(_has_tasks(atomic_load(line + CLAIM))):
+        code.jump(awake, atomic("xchg", line + ASLEEP, 0) > 0)
+    code.call("i32", (pool + WAIT).load_pointer(), typed((line + LOCK).load_pointer()), "i32 1")
+    code.place(awake)
+
+
+def _launch(target: Target) -> Code:
+    """launch(pool, threads, function, arguments, tasks): each thread starts on an even share, in order."""
+    code = Code(["ptr", "i64", "ptr", "ptr", "i64"])
+    pool, allowed, function, arguments, tasks = code.parameters
+    threads = smaller(allowed, tasks)
+    (pool + PENDING).store(tasks)
+    for turn in code.loop(0, threads):
+        thread = threads - 1 - turn
+        line = _line(pool, thread)
+        for field, content in ((FUNCTION, function), (ARGUMENTS, arguments), (THREADS, threads)):
+            (line + field).store(content)
+        begin, end = ((share * tasks + threads - 1) // threads for share in (thread, thread + 1))
+        atomic("xchg", line + CLAIM, end * _HALF + begin)
+        for _ in code.when(atomic_load(line + ASLEEP) > 0):
+            for _ in code.when(atomic("xchg", line + ASLEEP, 0) > 0):
+                code.call("void", (pool + WAKE).load_pointer(), typed((line + LOCK).load_pointer()))
+    code.call("void", "work", typed(pool), "i64 0")
+    spins = Counter(code, 0)
+    for finished in code.repeat():
+        code.jump(finished, equal(atomic_load(pool + PENDING), 0))
+        _pause(code, target)
+        spins.set(spins.get() + 1)
+        for _ in code.when(equal(spins.get() % _SPINS_BEFORE_YIELDING, 0)):
+            code.call("i32", (pool + YIELD).load_pointer())
+    return code
+
+
+def _reserve() -> Code:
+    """reserve(slot, bytes, keep) -> whether it could. It leaves room to spare, so that growth is rare."""
+    code = Code(["ptr", "i64", "i64"], "i64")
+    slot, size, keep = code.parameters
+    for _ in code.when(equal(keep, 0)):
+        code.call("void", "tensorkiln_free", typed(slot))
+    capacity = larger(size + size // choose(equal(keep, 0), 4, 1), ALIGNMENT)
+    block = Pointer(code, code.call("ptr", "malloc", typed(capacity + ALIGNMENT)), UINT8)
+    address = Integer(code, code.value(f"ptrtoint {typed(block)} to i64"))
+    for _ in code.when(equal(address, 0)):
+        code.leave(0)
+    data = block + (ALIGNMENT - address % ALIGNMENT)
+    kept = (data, (slot + SLOT_DATA).load_pointer(), (slot + SLOT_CAPACITY).load_integer())
+    code.call("void", "llvm.memcpy.p0.p0.i64", *map(typed, kept), "i1 false")
+    code.call("void", "tensorkiln_free", typed(slot))
+    for field, content in ((SLOT_DATA, data), (SLOT_CAPACITY, capacity), (SLOT_BLOCK, block)):
+        (slot + field).store(content)
+    code.leave(1)
+    return code
+
+
+def _free() -> Code:
+    code = Code(["ptr"])
+    [slot] = code.parameters
+    code.call("void", "free", typed((slot + SLOT_BLOCK).load_pointer()))
+    for field in range(SLOT_WORDS):
+        (slot + field).store(0)
+    return code
+
+
+def runtime_text(target: Target) -> str:
+    functions = (_worker(target), _launch(target), _reserve(), _free())
+    return module_text({"work": _work(), **dict(zip(EXPORTS, functions, strict=True))})

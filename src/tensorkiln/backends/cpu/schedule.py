@@ -1,0 +1,304 @@
+"""Writes the one native function that performs a whole run: `status run(frame)`."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from tensorkiln.backends import steps
+from tensorkiln.backends.cpu import runtime
+from tensorkiln.backends.cpu.code import (
+    Code,
+    Condition,
+    Counter,
+    Flag,
+    Index,
+    Integer,
+    Pointer,
+    choose,
+    equal,
+    larger,
+    negated,
+    smaller,
+    typed,
+)
+from tensorkiln.backends.cpu.kernel import DETAIL_WORDS
+from tensorkiln.backends.cpu.target import Target
+from tensorkiln.backends.cpu.vectors import Vectors
+from tensorkiln.backends.memory import MemoryPlan
+from tensorkiln.backends.steps import Failure, Step
+from tensorkiln.backends.views import Buffer, View
+from tensorkiln.ir import symbols
+from tensorkiln.ir.symbols import Atom, Call, Expression, Size, Symbol
+from tensorkiln.ir.types import INT64, UINT8
+
+SMALLEST_SHARED_CYCLES = 6000  # below this, handing work to a second core costs more than it saves
+OUT_OF_MEMORY = Failure("the run", "cannot allocate {} bytes")
+HOST_ERROR = Failure("the run", "")
+_LARGEST_ALLOCATION = 2.0**46
+
+
+class Frame:
+    """Names the 64-bit words through which a caller and the machine code talk. Word 0 is the status."""
+
+    def __init__(self) -> None:
+        self._words: dict[Hashable, int] = {}
+        self.length = 1 + DETAIL_WORDS
+
+    def word(self, key: Hashable, count: int = 1) -> int:
+        if key not in self._words:
+            self._words[key], self.length = self.length, self.length + count
+        return self._words[key]
+
+
+class Schedule:
+    """`externals` are the caller's arrays, and `given` the symbols that it binds; they lie in the frame in order."""
+
+    def __init__(
+        self, target: Target, plan: MemoryPlan, externals: Sequence[Buffer], given: Sequence[Symbol], *, timed: bool
+    ) -> None:
+        self.target, self.plan, self.timed = target, plan, timed
+        self.frame, self.code = Frame(), Code(["ptr"], "i64")
+        self.failures: list[Failure] = []
+        self.launches: list[steps.Launch] = []
+        self._externals, self._given = externals, given
+        for key in (*externals, *given):
+            self.frame.word(key)
+        self.frame.word("slots", runtime.SLOT_WORDS * plan.slot_count)
+        self._base: Pointer = self.code.parameters[0]
+        self._symbols: dict[Symbol, Counter] = {}
+        self._known: dict[Size | Atom, Index] = {}
+        self._exit = self.code.label()
+
+    def _word(self, key: Hashable, count: int = 1) -> Pointer:
+        return self._base + self.frame.word(key, count)
+
+    def write(self, body: Sequence[Step], threads: int) -> Code:
+        code = self.code
+        widest = [len(step.arguments) for step in steps.walk(body) if isinstance(step, steps.Launch | steps.CallHost)]
+        results = [len(step.symbols) for step in steps.walk(body) if isinstance(step, steps.CallHost)]
+        self._table = code.stack(INT64, max([2, *widest, *results]))
+        self._base.store(0)
+        for symbol in self._given:
+            self._bind(symbol, self._word(symbol).load_integer())
+        shares = threads > 1 and any(self._may_share(step) for step in steps.walk(body))
+        self._pool = self._word("pool").load_pointer(INT64)
+        self._threads: Index = 1
+        if shares:  # a caller that finds the pool busy works alone
+            self._threads = choose(equal(runtime.atomic("xchg", self._pool + runtime.BUSY, 1), 0), threads, 1)
+        for _ in runtime.flushing_denormals(code, self.target):
+            self._steps(body)
+            code.place(self._exit)
+        for _ in code.when(self._threads > 1):
+            runtime.atomic("xchg", self._pool + runtime.BUSY, 0)
+        code.leave(self._base.load_integer())
+        return code
+
+    def array_entry(self, function: str) -> Code:
+        """An entry for a frame that holds NumPy arrays in place of pointers, which is far faster than asking them."""
+        code = Code(["ptr"], "i64")
+        [frame] = code.parameters
+        for buffer in self._externals:
+            word = frame + self.frame.word(buffer)
+            word.store((word.load_pointer() + object.__basicsize__).load_pointer())
+        code.leave(Integer(code, code.call("i64", function, typed(frame))))
+        return code
+
+    # Sizes and addresses
+
+    def _bind(self, symbol: Symbol, content: Index) -> None:
+        if symbol in self._symbols:
+            self._symbols[symbol].set(content)
+            for key in [key for key in self._known if symbol in symbols.symbols_in([_as_size(key)])]:
+                del self._known[key]
+        else:
+            self._symbols[symbol] = Counter(self.code, content)
+
+    def _size(self, size: Size) -> Index:
+        if not isinstance(size, Expression):
+            return _wrapped(size)
+        if size not in self._known:
+            total: Index = 0
+            for monomial, coefficient in size.terms.items():
+                term: Index = _wrapped(coefficient)
+                for atom in monomial:
+                    term = term * self._atom(atom)
+                total = total + term
+            self._known[size] = total
+        return self._known[size]
+
+    def _atom(self, atom: Atom) -> Index:
+        if atom not in self._known:
+            self._known[atom] = self._symbols[atom].get() if isinstance(atom, Symbol) else self._call(atom)
+        return self._known[atom]
+
+    def _call(self, call: Atom) -> Index:
+        assert isinstance(call, Call)
+        first, last = self._size(call.operands[0]), self._size(call.operands[-1])
+        match call.function:
+            case "minimum":
+                return smaller(first, last)
+            case "maximum":
+                return larger(first, last)
+            case "is_zero":
+                return choose(equal(first, 0), 1, 0)
+            case "is_positive":
+                return choose(first > 0, 1, 0)
+        if symbols.lower_bound(call.operands[0]) >= 0 and symbols.lower_bound(call.operands[1]) > 0:
+            return first // last
+        sign = choose(last < 0, -1, 1)
+        dividend, divisor = first * sign, larger(last * sign, 1)
+        floored = choose(dividend < 0, -1 - (-1 - dividend) // divisor, dividend // divisor)
+        return choose(equal(last, 0), 0, floored)
+
+    def _slot(self, buffer: Buffer) -> Pointer:
+        return self._base + (self.frame.word("slots") + runtime.SLOT_WORDS * self.plan.slots[buffer])
+
+    def _address(self, view: View) -> Pointer:
+        buffer = view.buffer
+        assert buffer
+        offset = self._size(view.offset * view.dtype.itemsize + self.plan.offsets.get(buffer, 0))
+        if buffer in self.plan.slots:
+            return (self._slot(buffer) + runtime.SLOT_DATA).load_pointer(UINT8) + offset
+        return self._word("arena" if buffer in self.plan.offsets else buffer).load_pointer(UINT8) + offset
+
+    # Steps
+
+    def _scoped(self, body: Sequence[Step]) -> None:
+        """What is computed inside a branch or a loop is not there after it."""
+        outer = dict(self._known)
+        self._steps(body)
+        self._known = outer
+
+    def _steps(self, body: Sequence[Step]) -> None:
+        for step in body:
+            self._step(step)
+
+    def _step(self, step: Step) -> None:
+        match step:
+            case steps.Launch():
+                self._launch(step)
+            case steps.Reserve() if step.buffer in self.plan.slots:
+                self._reserve(step)
+            case steps.Require(condition, failure, shown):
+                self._fail_if(equal(self._size(condition), 0), failure, shown)
+            case steps.Assign(bound, sizes):
+                for symbol, content in zip(bound, list(map(self._size, sizes)), strict=True):
+                    self._bind(symbol, content)
+            case steps.Read(bound, source):
+                scalars, pointer = Vectors(self.code, self.target, 1), self._address(source).to(source.dtype)
+                for place, symbol in enumerate(bound):
+                    content = scalars.to_index(scalars.load(pointer + place))
+                    self._bind(symbol, smaller(larger(content, symbol.lower), symbol.upper))
+            case steps.Swap(first, second):
+                for field in range(runtime.SLOT_WORDS):
+                    one, other = self._slot(first) + field, self._slot(second) + field
+                    held = one.load_integer()
+                    one.store(other.load_integer())
+                    other.store(held)
+            case steps.Branch(condition, if_true, if_false):
+                for taken in self.code.cases(negated(equal(self._size(condition), 0))):
+                    self._scoped(if_true if taken else if_false)
+            case steps.Repeat():
+                self._repeat(step)
+            case steps.CallHost():
+                self._call_host(step)
+            case steps.Publish(output, source):
+                words = self._word(("output", output), 1 + source.rank)
+                for place, item in enumerate([self._address(source), *map(self._size, source.shape)]):
+                    (words + place).store(item)
+
+    def _status(self, failure: Failure) -> int:
+        self.failures.append(failure)
+        return len(self.failures)
+
+    def _fail_if(self, condition: Condition, failure: Failure, shown: Sequence[Size | Integer]) -> None:
+        outer = dict(self._known)
+        for _ in self.code.when(condition):
+            for place, item in enumerate([self._status(failure), *shown[:DETAIL_WORDS]]):
+                (self._base + place).store(item if isinstance(item, Integer) else self._size(item))
+            self.code.jump(self._exit)
+        self._known = outer
+
+    def _fill_table(self, arguments: Sequence[View | Size | Failure]) -> None:
+        """A failure takes two words, its own and the next: where to report, and what."""
+        for place, argument in enumerate(arguments):
+            if isinstance(argument, Failure):
+                (self._table + place).store(self._base)
+                (self._table + place + 1).store(self._status(argument))
+            elif not place or not isinstance(arguments[place - 1], Failure):
+                (self._table + place).store(
+                    self._address(argument) if isinstance(argument, View) else self._size(argument)
+                )
+
+    @staticmethod
+    def _may_share(step: Step) -> bool:
+        if not isinstance(step, steps.Launch):
+            return False
+        return symbols.upper_bound(step.cycles) >= SMALLEST_SHARED_CYCLES and symbols.upper_bound(step.tasks) > 1
+
+    def _clock(self) -> Integer:
+        return Integer(self.code, self.code.call("i64", "llvm.readcyclecounter"))
+
+    def _launch(self, step: steps.Launch) -> None:
+        code, tasks = self.code, self._size(step.tasks)
+        self._fill_table(step.arguments)
+        started = self._clock() if self.timed else 0
+        shared: Condition = False
+        if self._may_share(step) and self._threads != 1:
+            worthwhile = (
+                (self._size(step.cycles) >= SMALLEST_SHARED_CYCLES) & (tasks > 1) & (tasks <= runtime.MOST_TASKS)
+            )
+            shared = worthwhile & (self._threads > 1)
+        code.declarations.add(f"declare void @{step.function}(ptr, i64, i64, i64)")
+        for is_shared in code.cases(shared):
+            if is_shared:
+                arguments = (self._pool, self._threads, Pointer(code, f"@{step.function}"), self._table, tasks)
+                code.call("void", "tensorkiln_launch", *map(typed, arguments))
+            else:
+                code.call("void", step.function, *map(typed, (self._table, 0, tasks, 0)))
+        if self.timed:
+            words = self._word(("launch", len(self.launches)), 2)
+            for place, amount in enumerate((self._clock() - started, self._size(step.multiply_adds))):
+                (words + place).store((words + place).load_integer() + amount)
+        self.launches.append(step)
+        if any(isinstance(argument, Failure) for argument in step.arguments):
+            code.jump(self._exit, self._base.load_integer() > 0)
+
+    def _reserve(self, step: steps.Reserve) -> None:
+        """The size is also multiplied out in floating point, where it cannot wrap round."""
+        code, slot = self.code, self._slot(step.buffer)
+        size = self._size(symbols.product(step.shape) * step.itemsize)
+        impossible: Condition = False
+        if symbols.upper_bound(symbols.product(step.shape) * step.itemsize) > 2**62:
+            volume = f"{float(step.itemsize)}"
+            for extent in step.shape:
+                volume = code.value(f"fmul double {volume}, {code.value(f'sitofp i64 {self._size(extent)} to double')}")
+            impossible = Flag(code, code.value(f"fcmp ogt double {volume}, {_LARGEST_ALLOCATION:f}"))
+        size = choose(impossible, int(_LARGEST_ALLOCATION) << 14, size)
+        for _ in code.when(size > (slot + runtime.SLOT_CAPACITY).load_integer()):
+            granted = Integer(code, code.call("i64", "tensorkiln_reserve", *map(typed, (slot, size, int(step.keep)))))
+            self._fail_if(equal(granted, 0), OUT_OF_MEMORY, [size])
+
+    def _repeat(self, step: steps.Repeat) -> None:
+        end, outer = self.code.label(), dict(self._known)
+        for index in self.code.loop(0, self._size(step.limit)):
+            self._bind(step.index, index)
+            self._steps(step.body)
+            self.code.jump(end, equal(self._size(step.going), 0))
+        self.code.place(end)
+        self._known = outer
+
+    def _call_host(self, step: steps.CallHost) -> None:
+        self._fill_table(step.arguments)
+        outcome = self.code.call("i64", self._word("host").load_pointer(), f"i64 {step.number}", typed(self._table))
+        self._fail_if(Integer(self.code, outcome) > 0, HOST_ERROR, ())
+        for place, symbol in enumerate(step.symbols):
+            self._bind(symbol, (self._table + place).load_integer())
+
+
+def _as_size(key: Size | Atom) -> Size:
+    return key.size if isinstance(key, Atom) else key
+
+
+def _wrapped(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63

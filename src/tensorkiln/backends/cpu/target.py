@@ -1,0 +1,121 @@
+"""Instruction sets, as the few numbers that the kernel generators need."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import platform
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.ir.types import DType
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    architecture: str
+    vector_bytes: int
+    registers: int
+    features: frozenset[str]
+    level1_bytes: int = 32 << 10
+    level2_bytes: int = 512 << 10
+
+    def lanes(self, dtype: DType) -> int:
+        """Narrow types take as many lanes as float32, which they are computed beside."""
+        return self.vector_bytes // max(dtype.itemsize, 4)
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether a load or store of some lanes costs no more than one of all."""
+        return "avx512f" in self.features
+
+    @property
+    def has_rounding(self) -> bool:
+        return self.architecture != "x86_64" or "avx2" in self.features
+
+    @property
+    def has_multiply_add(self) -> bool:
+        return self.architecture != "x86_64" or "fma" in self.features
+
+
+_AVX2 = frozenset({"avx2", "fma", "f16c", "bmi", "bmi2"})
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("avx512", "x86_64", 64, 32, _AVX512),
+        Target("avx2", "x86_64", 32, 16, _AVX2),
+        Target("sse2", "x86_64", 16, 16, frozenset({"sse2"})),
+        Target("neon", "aarch64", 16, 32, frozenset()),
+    )
+}
+_EXTENSIONS = {"avx512": {"avx512vnni"}, "avx2": {"avxvnni"}}
+"""What the default target uses too, where this CPU has it."""
+
+
+def _host_architecture() -> str:
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
+@functools.cache
+def _host_features() -> frozenset[str]:
+    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+
+
+def runnable_targets() -> list[str]:
+    """The best first."""
+    return [
+        name
+        for name, target in TARGETS.items()
+        if target.architecture == _host_architecture() and target.features <= _host_features()
+    ]
+
+
+@functools.cache
+def _host_caches() -> dict[str, int]:
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
+        except OSError:
+            continue
+        if level in ("1", "2") and kind != "Instruction":
+            sizes[f"level{level}_bytes"] = int(size.removesuffix("K")) << 10
+    return sizes
+
+
+def choose_target(name: str | None) -> Target:
+    runnable = runnable_targets()
+    if name is not None and name not in TARGETS:
+        raise UnsupportedError(f"target={name!r}: it must be one of {', '.join(TARGETS)}")
+    if not runnable or (name is not None and name not in runnable):
+        raise UnsupportedError(f"this CPU cannot run {name or 'any target'}; it can run: {', '.join(runnable)}")
+    target = TARGETS[name or runnable[0]]
+    extensions = _host_features() & _EXTENSIONS.get(target.name, set()) if name is None else frozenset()
+    caches = _host_caches()
+    return replace(
+        target,
+        features=target.features | extensions,
+        level1_bytes=caches.get("level1_bytes", target.level1_bytes),
+        level2_bytes=caches.get("level2_bytes", target.level2_bytes),
+    )
+
+
+def available_cpus() -> int:
+    """Those that this process may run on, and no more than its control group pays for."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    root = Path("/sys/fs/cgroup")
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
+        except (OSError, ValueError):  # no such controller, or the quota is "max"
+            continue
+        if quota > 0:
+            count = min(count, math.ceil(quota / period))
+    return count

@@ -1,0 +1,123 @@
+"""Elementary functions of float32, as polynomials that vectorise. Each is within a few units in the last place."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from tensorkiln.backends.numbers import Number
+from tensorkiln.ir.types import FLOAT32, INT32
+
+
+class _Polynomial:
+    """Interpolates a function at Chebyshev points, which comes close to the best polynomial of its degree."""
+
+    def __init__(self, function: Callable[[float], float], lower: float, upper: float, degree: int) -> None:
+        self._fit = (np.vectorize(function), degree, (lower, upper))
+
+    @functools.cached_property
+    def coefficients(self) -> list[float]:
+        series = np.polynomial.Chebyshev.interpolate(*self._fit)
+        return [float(term) for term in series.convert(kind=np.polynomial.Polynomial).coef]
+
+    def __call__(self, x: Number) -> Number:
+        result = x.like(self.coefficients[-1])
+        for coefficient in self.coefficients[-2::-1]:
+            result = result.multiply_add(x, coefficient)
+        return result
+
+
+def _odd_tail(function: Callable[[float], float]) -> Callable[[float], float]:
+    """P such that function(x) = x + x^3 P(x^2)."""
+    return lambda square: (function(math.sqrt(square)) / math.sqrt(square) - 1) / square
+
+
+def _split(constant: float, bits: int, parts: int) -> list[float]:
+    """Terms that sum to the constant; all but the last are short, so that their small multiples are exact."""
+    terms = []
+    for _ in range(parts - 1):
+        unit = 2.0 ** (math.frexp(constant)[1] - bits)
+        terms.append(round(constant / unit) * unit)
+        constant -= terms[-1]
+    return [*terms, constant]
+
+
+_LN2 = math.log(2)
+_TANH_SERIES_END, _ERF_SERIES_END, _ERF_END, _REDUCIBLE_ANGLE = 0.625, 1.0, 4.0, 2.0**14
+_EXP = _Polynomial(lambda r: math.expm1(r) / r, -_LN2 / 2, _LN2 / 2, 5)
+_LOG = _Polynomial(lambda f: (math.log1p(f) - f) / f**2, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 8)
+_TANH = _Polynomial(_odd_tail(math.tanh), 0, _TANH_SERIES_END**2, 4)
+_SIN = _Polynomial(_odd_tail(math.sin), 0, (math.pi / 2) ** 2 * 1.01, 4)
+_ERF = _Polynomial(lambda square: math.erf(math.sqrt(square)) / math.sqrt(square), 0, _ERF_SERIES_END**2, 6)
+_LOG_ERFC = _Polynomial(lambda t: math.log(math.erfc(t + _ERF_SERIES_END)), 0, _ERF_END - _ERF_SERIES_END, 8)
+
+
+def _reduced(x: Number, multiple: Number, terms: list[float]) -> Number:
+    for term in terms:
+        x = multiple.multiply_add(-term, x)
+    return x
+
+
+def exp_in_range(x: Number) -> Number:
+    """For x within 170 of zero."""
+    exponent = x.machine.round(x * (1 / _LN2), "round")
+    rest = _reduced(x, exponent, _split(_LN2, 14, 2))
+    return x.machine.scale(_EXP(rest).multiply_add(rest, 1), exponent)
+
+
+def exp_of_negative(x: Number) -> Number:
+    return exp_in_range(x.at_least(-110))
+
+
+def exp(x: Number) -> Number:
+    return exp_of_negative(x.at_most(90))
+
+
+def log(x: Number) -> Number:
+    bits = x.bits_as(INT32)
+    exponent = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
+    fraction = (bits - (exponent << 23)).bits_as(FLOAT32) - 1
+    near_one = (fraction * fraction).multiply_add(_LOG(fraction), fraction)
+    result = _reduced(near_one, -exponent.to(FLOAT32), _split(_LN2, 14, 2)[::-1])
+    return ((x > 0) & (x < math.inf)).select(result, x.equals(0).select(-math.inf, (x < 0).select(math.nan, x)))
+
+
+def log1p(x: Number) -> Number:
+    """The quotient undoes the rounding of 1 + x."""
+    rounded = x + 1
+    return (rounded.equals(1) | rounded.equals(math.inf)).select(x, log(rounded) * (x / (rounded - 1)))
+
+
+def tanh(x: Number) -> Number:
+    magnitude, square = abs(x), x * x
+    small = (square * _TANH(square)).multiply_add(magnitude, magnitude)
+    large = 1 - 2 / (exp_in_range(magnitude.at_most(10) * 2) + 1)
+    return x.machine.copy_sign((magnitude < _TANH_SERIES_END).select(small, large), x)
+
+
+def erf(x: Number) -> Number:
+    magnitude = abs(x)
+    large = 1 - exp_in_range(_LOG_ERFC(magnitude.at_most(_ERF_END) - _ERF_SERIES_END))
+    return x.machine.copy_sign((magnitude < _ERF_SERIES_END).select(magnitude * _ERF(x * x), large), x)
+
+
+def _sine_from(x: Number, phase: float, name: str) -> Number:
+    """sin(x + phase * pi), from the nearest multiple of pi."""
+    turns = x.machine.round(x.multiply_add(1 / math.pi, phase), "round")
+    rest = _reduced(x, turns - phase if phase else turns, _split(math.pi, 10, 4))
+    square = rest * rest
+    sine = (square * _SIN(square)).multiply_add(rest, rest)
+    odd = (turns + 1.5 * 2**23).bits_as(INT32) << 31
+    usual = (sine.bits_as(INT32) ^ odd).bits_as(FLOAT32)
+    return x.machine.patch(usual, abs(x) > _REDUCIBLE_ANGLE, lambda: x.machine.library(name, x))
+
+
+def sin(x: Number) -> Number:
+    return _sine_from(x, 0, "sin")
+
+
+def cos(x: Number) -> Number:
+    return _sine_from(x, 0.5, "cos")

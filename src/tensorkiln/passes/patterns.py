@@ -1,0 +1,102 @@
+"""Recognises operators that exporters write out as formulas."""
+
+import math
+
+from tensorkiln import compose
+from tensorkiln.ir import symbols
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.types import FLOAT32, is_float
+from tensorkiln.ops.elementwise import Elementwise
+from tensorkiln.ops.matmul import Attention, MatMul
+from tensorkiln.ops.movement import Reshape
+from tensorkiln.ops.reduction import Normalize, Reduce, Softmax
+from tensorkiln.passes.driver import RulePass, absorbed, absorbed_call, produced, rule, scalar
+
+
+def _with_scalar(x: Value, function: str) -> tuple[Value, float] | None:
+    """(y, c) where x is `y function c`; for add and multiply, c may come first."""
+    operands = absorbed_call(x, function) or ()
+    for y, other in (operands, operands[::-1])[: 1 if function == "divide" else 2] if operands else ():
+        if scalar(other) is not None:
+            return y, float(scalar(other))
+    return None
+
+
+def _mean_of(x: Value) -> tuple[Value, tuple[int, ...]] | None:
+    total, count = _with_scalar(x, "divide") or (x, 1)
+    found = absorbed(total, Reduce)
+    if not found or found[0].combiner != "add":
+        return None
+    [source], axes = found[1], found[0].axes
+    return (source, axes) if symbols.product(source.shape[axis] for axis in axes) == count else None
+
+
+def _root_mean_square(root: Value, x: Value) -> tuple[tuple[int, ...], float] | None:
+    """(axes, epsilon) where root = sqrt(mean(x * x) + epsilon)."""
+    if not (variance := absorbed_call(root, "sqrt")) or not (shifted := _with_scalar(variance[0], "add")):
+        return None
+    mean = _mean_of(shifted[0])
+    return (mean[1], shifted[1]) if mean and absorbed_call(mean[0], "multiply") == (x, x) else None
+
+
+@rule(Elementwise)
+def root_mean_square_norm(operator: Elementwise, *operands: Value) -> Value | None:
+    """x / sqrt(mean(x * x) + epsilon), or x times the reciprocal."""
+    candidates = [operands] if operator.function == "divide" else []
+    for x, factor in (operands, operands[::-1]) if operator.function == "multiply" else ():
+        if (inverse := absorbed_call(factor, "divide")) and scalar(inverse[0]) == 1:
+            candidates.append((x, inverse[1]))
+    for x, root in candidates:
+        if is_float(x.dtype) and (found := _root_mean_square(root, x)):
+            return compose.apply(Normalize(*found, centred=False), x)
+    return None
+
+
+@rule(Normalize)
+def layer_norm(operator: Normalize, deviation: Value) -> Value | None:
+    """The root-mean-square norm of x - mean(x)."""
+    operands = absorbed_call(deviation, "subtract")
+    if not operands or _mean_of(operands[1]) != (operands[0], operator.axes):
+        return None
+    return compose.apply(Normalize(operator.axes, operator.epsilon), operands[0])
+
+
+def _unscaled(x: Value) -> tuple[Value, float]:
+    if found := _with_scalar(x, "multiply"):
+        return found
+    found = _with_scalar(x, "divide")
+    return (found[0], 1 / found[1]) if found and found[1] else (x, 1.0)
+
+
+@rule(MatMul)
+def attention(operator: MatMul, weights: Value, values: Value) -> Value | None:
+    """softmax(queries @ keys * scale + bias) @ values."""
+    found = absorbed(weights, Softmax)
+    if not found or found[0] != Softmax(weights.rank - 1) or values.dtype != FLOAT32:
+        return None
+    [logits] = found[1]
+    terms = absorbed_call(logits, "add")
+    for scaled, *bias in (terms, terms[::-1]) if terms else [(logits,)]:
+        scores, scale = _unscaled(scaled)
+        if (product := absorbed(scores, MatMul)) and scores.shape[-2:].count(1) == logits.shape[-2:].count(1):
+            (queries, query_scale), (keys, key_scale) = map(_unscaled, product[1])
+            scale *= query_scale * key_scale
+            if math.isfinite(scale) and isinstance(queries.shape[-1], int) and isinstance(values.shape[-1], int):
+                return compose.apply(Attention(scale), queries, keys, values, *bias)
+    return None
+
+
+@rule(Attention)
+def attention_by_head(operator: Attention, *inputs: Value) -> Value | None:
+    """Some exporters merge the batch and the heads into one axis, which would cost a copy of each operand."""
+    found = [produced(x, Reshape) for x in inputs[:1] + inputs[2:3]]
+    sources = [each[1][0] for each in found if each]
+    if len(inputs) != 3 or len(sources) != 2 or any(x.rank != 3 or x.shape[0] != inputs[0].shape[0] for x in inputs):
+        return None
+    if any(source.rank != 4 or source.shape[2:] != x.shape[1:] for source, x in zip(sources, inputs[::2], strict=True)):
+        return None
+    split = [compose.apply(Reshape((*sources[0].shape[:2], *x.shape[1:])), x) for x in inputs]
+    return compose.apply(Reshape((*inputs[0].shape[:2], inputs[2].shape[2])), compose.apply(operator, *split))
+
+
+PATTERNS = RulePass("patterns", [root_mean_square_norm, layer_norm, attention, attention_by_head])

@@ -1,0 +1,107 @@
+"""Rules that remove work without changing a result."""
+
+from tensorkiln import compose
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.operator import Operator
+from tensorkiln.ir.types import is_float
+from tensorkiln.ops.elementwise import Cast, Elementwise
+from tensorkiln.ops.movement import Concat, Expand, Reshape, Slice, Transpose
+from tensorkiln.passes.driver import RulePass, produced, result, rule, scalar
+
+_LARGEST_MULTIPLIED_POWER = 8
+
+
+@rule(Reshape, Expand)
+def drop_unchanged_shape(operator: Reshape | Expand, x: Value) -> Value | None:
+    return x if x.shape == operator.shape else None
+
+
+@rule(Reshape)
+def merge_reshapes(operator: Reshape, x: Value) -> Value | None:
+    inner = produced(x, Reshape)
+    return compose.apply(operator, *inner[1]) if inner else None
+
+
+@rule(Transpose)
+def merge_transposes(operator: Transpose, x: Value) -> Value | None:
+    if inner := produced(x, Transpose):
+        return compose.transpose(inner[1][0], [inner[0].permutation[axis] for axis in operator.permutation])
+    return x if operator.permutation == tuple(range(x.rank)) else None
+
+
+@rule(Slice)
+def drop_whole_slice(operator: Slice, x: Value) -> Value | None:
+    return x if operator == Slice((0,) * x.rank, (1,) * x.rank, x.shape) else None
+
+
+@rule(Concat)
+def drop_empty_parts(operator: Concat, *parts: Value) -> Value | None:
+    kept = [part for part in parts if part.shape[operator.axis] != 0]
+    return compose.concat(kept, operator.axis) if 0 < len(kept) < len(parts) or len(parts) == 1 else None
+
+
+@rule(Cast)
+def drop_unchanged_type(operator: Cast, x: Value) -> Value | None:
+    return x if x.dtype == operator.dtype else None
+
+
+@rule(Elementwise)
+def drop_neutral_operand(operator: Elementwise, *operands: Value) -> Value | None:
+    """Adding zero to a float is kept: it turns -0.0 into 0.0."""
+    neutral = {"multiply": 1, "divide": 1, "power": 1, "subtract": 0} | ({} if is_float(result().dtype) else {"add": 0})
+    if operator.function not in neutral:
+        return None
+    x, other = operands
+    if operator.function in ("multiply", "add") and scalar(x) is not None:
+        x, other = other, x
+    return x if scalar(other) == neutral[operator.function] else None
+
+
+@rule(Elementwise)
+def constant_power(operator: Elementwise, *operands: Value) -> Value | None:
+    if operator.function != "power" or (exponent := scalar(operands[1])) is None:
+        return None
+    x = operands[0]
+    if is_float(x.dtype) and exponent in (0.5, -0.5):
+        return compose.sqrt(x) if exponent > 0 else 1 / compose.sqrt(x)
+    if exponent not in (*range(2, _LARGEST_MULTIPLIED_POWER + 1), *((-1, -2) if is_float(x.dtype) else ())):
+        return None
+    power = x
+    for bit in f"{abs(int(exponent)):b}"[1:]:
+        power = power * power * x if bit == "1" else power * power
+    return power if exponent > 0 else 1 / power
+
+
+@rule(Elementwise)
+def broadcast_instead_of_expanding(operator: Elementwise, *operands: Value) -> Value | None:
+    """The function then runs on the small tensors, and only its result is repeated."""
+    sources = [found[1][0] if (found := produced(operand, Expand)) else operand for operand in operands]
+    if sources == list(operands):
+        return None
+    return compose.apply(Expand(result().shape), compose.apply(operator, *sources))
+
+
+@rule(Operator)
+def fold_constants(operator: Operator, *inputs: Value) -> Value | None:
+    """For nodes whose inputs a rewrite has made constant."""
+    if not inputs or not operator.is_foldable or operator.binds or any(value.constant is None for value in inputs):
+        return None
+    folded = compose.apply(operator, *inputs)
+    return folded if folded.constant is not None else None
+
+
+SIMPLIFY = RulePass(
+    "simplify",
+    [
+        fold_constants,
+        drop_unchanged_shape,
+        merge_reshapes,
+        merge_transposes,
+        drop_whole_slice,
+        drop_empty_parts,
+        drop_unchanged_type,
+        drop_neutral_operand,
+        constant_power,
+        broadcast_instead_of_expanding,
+    ],
+)

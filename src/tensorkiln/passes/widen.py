@@ -1,0 +1,43 @@
+"""Computes on narrow floats in float32, and keeps the values between operators in float32 too."""
+
+from tensorkiln import compose
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.operator import Operator
+from tensorkiln.ir.types import FLOAT32, TensorType, is_narrow_float
+from tensorkiln.ops.elementwise import Cast, Dequantize
+from tensorkiln.passes.driver import RulePass, produced, result, rule
+
+
+def _before_rounding(value: Value) -> Value | None:
+    found = produced(value, Cast)
+    return found[1][0] if found and found[0].implicit else None
+
+
+def _is_narrow(value: Value) -> bool:
+    return isinstance(value.type, TensorType) and is_narrow_float(value.dtype)
+
+
+@rule(Operator)
+def compute_in_float32(operator: Operator, *inputs: Value) -> Value | None:
+    if not operator.widens_floats or operator.subgraphs or operator.binds or not any(map(_is_narrow, inputs)):
+        return None
+    if operator.moves_data and not any(map(_before_rounding, inputs)):
+        return None
+    wide = [_before_rounding(x) or compose.cast(x, FLOAT32) if _is_narrow(x) else x for x in inputs]
+    return compose.narrowed(compose.apply(operator, *wide), result().dtype)
+
+
+@rule(Cast)
+def skip_implicit_rounding(operator: Cast, x: Value) -> Value | None:
+    return _before_rounding(x) if operator.dtype == FLOAT32 else None
+
+
+@rule(Dequantize)
+def fold_dequantized_weights(operator: Dequantize, *inputs: Value) -> Value | None:
+    arrays = [value.constant for value in inputs if value.constant is not None]
+    return Value.of(operator.evaluate(arrays)[0]) if len(arrays) == len(inputs) else None
+
+
+WIDEN = RulePass(
+    "widen", [compute_in_float32, skip_implicit_rounding, fold_dequantized_weights], once=True, required=True
+)
