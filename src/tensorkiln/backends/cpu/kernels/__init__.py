@@ -9,8 +9,25 @@ from tensorkiln.backends.cpu.kernels import (
     product,
     reduce,
     rows,
+    scans,
+    scatter,
+    selection,
     window,
 )
 from tensorkiln.backends.cpu.kernels.movement import copy
 
-__all__ = ["attention", "control", "copy", "gather", "movement", "pointwise", "product", "reduce", "rows", "window"]
+__all__ = [
+    "attention",
+    "control",
+    "copy",
+    "gather",
+    "movement",
+    "pointwise",
+    "product",
+    "reduce",
+    "rows",
+    "scans",
+    "scatter",
+    "selection",
+    "window",
+]
