@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+
 from tensorkiln.backends import conversions, transcendental
 from tensorkiln.backends.numbers import Number
 from tensorkiln.ir.types import BOOL, FLOAT32, FLOAT64, INT32, DType, is_float, kind_of, value_range
-from tensorkiln.ops.elementwise import Bitcast, Cast, Dequantize, Elementwise, Pointwise, Quantize
+from tensorkiln.ops.elementwise import Bitcast, Cast, Dequantize, Elementwise, Lookup, Pointwise, Quantize
 from tensorkiln.ops.fused import Formula
 
 
@@ -141,6 +143,9 @@ def compute(operator: Pointwise, operands: Sequence[Number]) -> Number:
             return conversions.cast(operands[0], dtype)
         case Bitcast(dtype):
             return operands[0].bits_as(dtype)
+        case Lookup(table, dtype):
+            index = operands[0].bits_as(np.dtype(f"uint{8 * operands[0].dtype.itemsize}"))
+            return index.machine.look_up(np.frombuffer(table, dtype), index)
         case Quantize():
             return _quantize(*operands)
     assert isinstance(operator, Dequantize)

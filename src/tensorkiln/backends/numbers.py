@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from tensorkiln.ir.types import BOOL, FLOAT32, INT32, DType
+from tensorkiln.ir.types import BOOL, FLOAT32, INT32, Array, DType
 
 Primitive = Literal[
     "add", "subtract", "multiply", "divide", "remainder", "negate", "absolute", "sqrt", "multiply_add",
@@ -120,6 +120,10 @@ class Machine(ABC):
     @abstractmethod
     def library(self, name: str, *operands: Number) -> Number:
         """A function of C's mathematical library."""
+
+    @abstractmethod
+    def look_up(self, table: Array, index: Number) -> Number:
+        """An element of a constant table of integers, by an unsigned index."""
 
     def patch(self, usual: Number, is_rare: Number, rare: Callable[[], Number]) -> Number:
         """`rare()` where `is_rare`; it is slow, and worth a branch."""

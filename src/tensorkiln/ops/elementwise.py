@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import ml_dtypes
@@ -182,6 +182,23 @@ class Bitcast(Pointwise):
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         return [inputs[0].view(self.dtype)]
+
+
+@dataclass(frozen=True)
+class Lookup(Pointwise):
+    """Any function of an 8- or 16-bit integer: `table` has an element of `dtype` for each pattern of its bits."""
+
+    table: bytes = field(repr=False)
+    dtype: DType
+
+    def result_dtype(self, inputs: Sequence[TensorType], require: Requirements) -> DType:
+        require.equal(
+            len(self.table), self.dtype.itemsize << 8 * inputs[0].dtype.itemsize, "a table's bytes and its need"
+        )
+        return self.dtype
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        return [np.frombuffer(self.table, self.dtype)[inputs[0]]]
 
 
 @dataclass(frozen=True)

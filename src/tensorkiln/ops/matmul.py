@@ -10,14 +10,26 @@ import numpy as np
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.ir.operator import Operator, Requirements
 from tensorkiln.ir.symbols import Size
-from tensorkiln.ir.types import FLOAT64, INT8, INT32, INT64, UINT8, Array, DType, TensorType, is_float, is_integer
+from tensorkiln.ir.types import (
+    FLOAT64,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    UINT8,
+    Array,
+    DType,
+    TensorType,
+    is_float,
+    is_integer,
+)
 from tensorkiln.ops.elementwise import broadcast_shape
 from tensorkiln.ops.reduction import softmax
 
 
 def product_dtype(left: TensorType, right: TensorType, require: Requirements) -> DType:
-    """Products of bytes, in any mix of signs, are summed in int32. Other operands share the result's type."""
-    if {left.dtype, right.dtype} <= {INT8, UINT8}:
+    """Products of bytes with bytes or with int16 are summed in int32. Other operands share the result's type."""
+    if left.dtype in (INT8, UINT8) and right.dtype in (INT8, UINT8, INT16):
         return INT32
     require.same_dtype(left, right)
     if not is_float(left.dtype) and not is_integer(left.dtype):

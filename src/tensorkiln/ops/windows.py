@@ -102,14 +102,15 @@ class _Filter(Operator):
 
 @dataclass(frozen=True)
 class Conv(_Filter):
-    """The padding holds zeros."""
+    fill: int = 0
+    """What the padding holds: for quantised data, the code of zero."""
 
     def infer(self, inputs: Sequence[TensorType], require: Requirements) -> list[TensorType]:
         return self.result(inputs, self.window.checked_positions(inputs[0], require), require)
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Any]:
         x, weights = inputs
-        return [sum(_grouped_product(view, weights[tap], self.groups) for tap, view in self.window.views(x, 0))]
+        return [sum(_grouped_product(view, weights[tap], self.groups) for tap, view in self.window.views(x, self.fill))]
 
     def multiply_adds(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Size:
         return outputs[0].count * symbols.product(inputs[1].shape[:-1])

@@ -1,5 +1,7 @@
 """Writes operators in terms of others, where a backend has no kernel for their form."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tensorkiln import compose
@@ -81,7 +83,7 @@ def repeat_channels_of_multiplied_depthwise(operator: Conv, x: Value, weights: V
     if weights.shape[-2] != 1 or operator.groups in (1, channels) or not isinstance(channels, int):
         return None
     repeated = compose.apply(Expand((*x.shape, channels // operator.groups)), _reshaped(x, *x.shape, 1))
-    return compose.apply(Conv(operator.window, channels), _reshaped(repeated, *x.shape[:-1], channels), weights)
+    return compose.apply(replace(operator, groups=channels), _reshaped(repeated, *x.shape[:-1], channels), weights)
 
 
 DECOMPOSE = RulePass(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorkiln.ir.graph import Graph, Node, Value
-from tensorkiln.ops.elementwise import Pointwise
+from tensorkiln.ops.elementwise import Pointwise, Quantize
 from tensorkiln.ops.fused import Formula, Fused
 from tensorkiln.ops.reduction import Reduce
 from tensorkiln.passes.driver import Trace, all_graphs
@@ -52,6 +52,8 @@ class Fuse:
                 continue
             if _repeats(node.output) != pattern:
                 continue
+            if head and isinstance(node.operator, Quantize):
+                continue  # it ends another kernel's epilogue, whose narrow result is the cheaper one to store
             if isinstance(node.operator, Pointwise):
                 members[node] = None
                 reach(node)

@@ -63,7 +63,9 @@ def padding_into_window(operator: Conv, x: Value, weights: Value) -> Value | Non
     if not (found := absorbed(x, Pad)):
         return None
     pad, (source, fill) = found
-    if scalar(fill) != 0 or any(widths[axis] != 0 for widths in (pad.before, pad.after) for axis in (0, -1)):
+    if scalar(fill) != operator.fill or any(
+        widths[axis] != 0 for widths in (pad.before, pad.after) for axis in (0, -1)
+    ):
         return None
     before = tuple(a + b for a, b in zip(operator.window.before, pad.before[1:-1], strict=True))
     after = tuple(a + b for a, b in zip(operator.window.after, pad.after[1:-1], strict=True))

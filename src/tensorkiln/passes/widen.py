@@ -4,7 +4,7 @@ from tensorkiln import compose
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.operator import Operator
 from tensorkiln.ir.types import FLOAT32, TensorType, is_narrow_float
-from tensorkiln.ops.elementwise import Cast, Dequantize
+from tensorkiln.ops.elementwise import Cast
 from tensorkiln.passes.driver import RulePass, produced, result, rule
 
 
@@ -32,12 +32,4 @@ def skip_implicit_rounding(operator: Cast, x: Value) -> Value | None:
     return _before_rounding(x) if operator.dtype == FLOAT32 else None
 
 
-@rule(Dequantize)
-def fold_dequantized_weights(operator: Dequantize, *inputs: Value) -> Value | None:
-    arrays = [value.constant for value in inputs if value.constant is not None]
-    return Value.of(operator.evaluate(arrays)[0]) if len(arrays) == len(inputs) else None
-
-
-WIDEN = RulePass(
-    "widen", [compute_in_float32, skip_implicit_rounding, fold_dequantized_weights], once=True, required=True
-)
+WIDEN = RulePass("widen", [compute_in_float32, skip_implicit_rounding], once=True, required=True)

@@ -24,8 +24,10 @@ from tensorkiln.passes.decompose import DECOMPOSE
 from tensorkiln.passes.deduplicate import Deduplicate
 from tensorkiln.passes.driver import Pass, run_passes
 from tensorkiln.passes.fuse import Fuse
+from tensorkiln.passes.integer import DEQUANTIZE, INTEGER
 from tensorkiln.passes.layout import LAYOUT
 from tensorkiln.passes.patterns import PATTERNS
+from tensorkiln.passes.quantized import QUANTIZED
 from tensorkiln.passes.simplify import SIMPLIFY
 from tensorkiln.passes.weights import WEIGHTS
 from tensorkiln.passes.widen import WIDEN
@@ -51,6 +53,10 @@ class CpuBackend:
             PATTERNS,
             LAYOUT,
             replace(SIMPLIFY, name="simplify-layout"),
+            QUANTIZED,
+            INTEGER,
+            DEQUANTIZE,
+            replace(SIMPLIFY, name="simplify-integer"),
             WEIGHTS,
             DECOMPOSE,
             replace(SIMPLIFY, name="simplify-decomposed"),

@@ -7,12 +7,13 @@ Loops and branches are Python iterators: the body of the `for` statement runs on
 
 from __future__ import annotations
 
+import hashlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from tensorkiln.ir.types import FLOAT32, FLOAT64, INT64, UINT8, DType
+from tensorkiln.ir.types import FLOAT32, FLOAT64, INT64, UINT8, Array, DType
 
 
 def storage_type(dtype: DType) -> str:
@@ -240,6 +241,14 @@ class Code:
 
     def stack(self, dtype: DType, count: int) -> Pointer:
         return Pointer(self, self.allocate(storage_type(dtype), count), dtype)
+
+    def table(self, array: Array) -> Pointer:
+        """A constant in the code itself."""
+        content = array.tobytes()
+        name = "@table_" + hashlib.blake2s(content, digest_size=10).hexdigest()
+        text = "\\" + content.hex("\\")
+        self.declarations.add(f'{name} = private constant [{len(content)} x i8] c"{text}", align 64')
+        return Pointer(self, name, array.dtype)
 
     def call(self, result: str, function: str | Pointer, *arguments: str) -> str:
         """Each argument is a type and a value, such as "i64 %v1". A function given by name is declared."""

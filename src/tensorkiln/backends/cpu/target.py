@@ -54,7 +54,7 @@ TARGETS = {
         Target("neon", "aarch64", 16, 32, frozenset()),
     )
 }
-_EXTENSIONS = {"avx512": {"avx512vnni"}, "avx2": {"avxvnni"}}
+_EXTENSIONS = {"avx512": {"avx512vnni", "avx512vbmi", "avx512bf16"}, "avx2": {"avxvnni"}}
 """What the default target uses too, where this CPU has it."""
 
 

@@ -12,7 +12,7 @@ from tensorkiln.backends.conversions import is_native
 from tensorkiln.backends.cpu.code import Code, Flag, Index, Integer, Pointer, storage_type
 from tensorkiln.backends.cpu.target import Target
 from tensorkiln.backends.numbers import Machine, Number, Primitive
-from tensorkiln.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
+from tensorkiln.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, Array, DType
 
 Mask = Number | None
 """Which lanes take part; None for all."""
@@ -146,6 +146,18 @@ class Vectors(Machine):
             result = self.code.call("double", name, *arguments)
             self.code.emit(f"store double {result}, ptr {(places[0] + lane).text}")
         return self.load(places[0]).to(operands[0].dtype)
+
+    def look_up(self, table: Array, index: Number) -> Number:
+        if "avx512vbmi" in self.target.features and table.nbytes == len(table) == 256:
+            wide = self.with_lanes(64)
+            indices = wide.shuffle(index, index, [lane % self.lanes for lane in range(64)])
+            a, b, c, d = (wide.constants(part, table.dtype) for part in table.reshape(4, 64).tolist())
+            low, high = (
+                wide.intrinsic("x86.avx512.vpermi2var.qi.512", table.dtype, x, indices, y) for x, y in ((a, b), (c, d))
+            )
+            chosen = (indices < 128).select(low, high)
+            return self.shuffle(chosen, chosen, range(self.lanes))
+        return self.gather(self.code.table(table.astype(INT32)), index.to(INT32)).to(table.dtype)
 
     def patch(self, usual: Number, is_rare: Number, rare: Callable[[], Number]) -> Number:
         result = Variable(usual)

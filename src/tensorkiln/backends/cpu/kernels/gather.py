@@ -97,7 +97,9 @@ def resize(lowering: Lowering, job: Job) -> None:
                 shifts = [tap * kernel.index(table.strides[1]) for table in tables[2 * level : 2 * level + 2]]
                 position = at.load(2 + 2 * level, shifts[0]).to(INT64)
                 inner = interpolate(cursor, at, level + 1, position * at.vectors.from_index(stride) + offset)
-                total.set(inner.multiply_add(cursor.load(3 + 2 * level, shifts[1]), total.get()))
+                total.set(
+                    inner * cursor.load(3 + 2 * level, shifts[1]) + total.get()
+                )  # unfused: the same bits everywhere
             return total.get()
 
         for cursor in traverse(kernel, [output, data.restrided(output.shape, strides), *views], 4 << len(axes)):

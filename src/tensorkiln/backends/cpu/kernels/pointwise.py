@@ -9,7 +9,7 @@ from tensorkiln.backends.formulas import compute_formula, cost_of, has_formula
 from tensorkiln.backends.views import View
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.layout import estimate
-from tensorkiln.ir.types import INT64
+from tensorkiln.ir.types import INT64, DType
 from tensorkiln.ops.elementwise import Pointwise
 from tensorkiln.ops.fused import Formula, Fused
 from tensorkiln.ops.sizes import FromSizes, Iota, ToSizes
@@ -37,6 +37,14 @@ def pointwise(lowering: Lowering, job: Job) -> None:
     with lowering.kernel("pointwise") as kernel:
         for cursor in traverse(kernel, [lowering.result(job.output), *operands], cost_of(formula)):
             cursor.store(0, compute_formula(formula, [cursor.load(1 + place) for place in range(len(operands))]))
+
+
+def converted(lowering: Lowering, source: View, dtype: DType) -> View:
+    result = lowering.temporary(dtype, source.shape)
+    with lowering.kernel("convert") as kernel:
+        for cursor in traverse(kernel, [result, source]):
+            cursor.store(0, conversions.cast(cursor.load(1), dtype))
+    return result
 
 
 @lowers(Iota)

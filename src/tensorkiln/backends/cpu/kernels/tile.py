@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.backends.cpu.code import Code, Index, Pointer, equal
+from tensorkiln.backends.cpu.dots import Dot
 from tensorkiln.backends.cpu.target import Target
 from tensorkiln.backends.cpu.vectors import Variable, Vectors
 from tensorkiln.backends.numbers import Number
@@ -23,9 +24,9 @@ class TileShape:
     vectors: int
 
 
-def tallest(target: Target, vectors: int) -> int:
+def tallest(target: Target, vectors: int, dot: Dot | None = None) -> int:
     """The accumulators, a row of the right operand and one element of the left all stay in registers."""
-    spare = 1 if target.has_multiply_add else 2
+    spare = 1 if (dot.instruction if dot else target.has_multiply_add) else 2
     return min((target.registers - vectors - spare) // vectors, _MOST_ROWS)
 
 
@@ -34,14 +35,16 @@ def step_cycles(rows: int, vectors: int) -> float:
     return max(rows * vectors / 2, (rows + 2 * vectors) / 1.8, 4) + 0.25
 
 
-def choose_shape(target: Target, lanes: int, rows: Size, columns: Size) -> TileShape:
+def choose_shape(target: Target, lanes: int, rows: Size, columns: Size, dot: Dot | None = None) -> TileShape:
     def cycles(shape: TileShape) -> float:
         whole, rest = divmod(rows, shape.rows) if isinstance(rows, int) else (_TYPICAL_OPEN_ROWS / shape.rows, 0)
         panel = whole * step_cycles(shape.rows, shape.vectors) + (step_cycles(rest, shape.vectors) if rest else 0)
         return panel * -(-estimate(columns) // (shape.vectors * lanes))
 
     widths = range(1, _MOST_VECTORS + 1)
-    shapes = [TileShape(height, vectors) for vectors in widths for height in range(1, tallest(target, vectors) + 1)]
+    shapes = [
+        TileShape(height, vectors) for vectors in widths for height in range(1, tallest(target, vectors, dot) + 1)
+    ]
     return min((shape for shape in shapes if not isinstance(rows, int) or shape.rows <= max(rows, 1)), key=cycles)
 
 
@@ -72,6 +75,8 @@ class Operands:
     left_strides: Sequence[Index]
     right: Pointer
     right_stride: Index
+    dot: Dot | None = None
+    """With one, each step takes a 32-bit word of elements from the left, and the right holds such words."""
 
 
 def multiply_tile(
@@ -86,7 +91,7 @@ def multiply_tile(
     def reduce(axis: int, left: Pointer, steps_before: Index) -> None:
         if axis == len(operands.extents):
             each_step(steps_before)
-            _accumulate(vectors, left, operands.row_stride, operands.right + steps_before * operands.right_stride, sums)
+            _accumulate(vectors, operands, left, operands.right + steps_before * operands.right_stride, sums)
             return
         extent = operands.extents[axis]
         unrolled = isinstance(extent, int) and extent <= _LONGEST_UNROLLED and axis == len(operands.extents) - 1
@@ -97,10 +102,16 @@ def multiply_tile(
     return [[each.get() for each in row] for row in sums]
 
 
-def _accumulate(vectors: Vectors, left: Pointer, row_stride: Index, right: Pointer, sums: list[list[Variable]]) -> None:
+def _accumulate(
+    vectors: Vectors, operands: Operands, left: Pointer, right: Pointer, sums: list[list[Variable]]
+) -> None:
     columns = [vectors.load(right + place * vectors.lanes) for place in range(len(sums[0]))]
     for row, totals in enumerate(sums):
-        element = vectors.load(left + row * row_stride, stride=0)
+        address = left + row * operands.row_stride
+        element = vectors.load(address.to(right.dtype) if operands.dot else address, stride=0)
         for total, column in zip(totals, columns, strict=True):
-            dtype = total.get().dtype
-            total.set(element.to(dtype).multiply_add(column.to(dtype), total.get()))
+            before = total.get()
+            if operands.dot:
+                total.set(operands.dot.accumulate(before, element, column))
+            else:
+                total.set(element.to(before.dtype).multiply_add(column.to(before.dtype), before))

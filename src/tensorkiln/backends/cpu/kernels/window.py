@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.backends.conversions import is_native
 from tensorkiln.backends.cpu.code import Condition, Index, Pointer, choose, smaller, within
+from tensorkiln.backends.cpu.dots import FEWEST_LANES, integer_dot
 from tensorkiln.backends.cpu.kernel import Kernel
 from tensorkiln.backends.cpu.kernels.epilogue import Epilogue
 from tensorkiln.backends.cpu.lowering import Job, Lowering, lowers
 from tensorkiln.backends.cpu.vectors import Mask, Variable
 from tensorkiln.backends.formulas import FORMULAS
+from tensorkiln.backends.numbers import Number
 from tensorkiln.backends.views import View
 from tensorkiln.ir import symbols
+from tensorkiln.ir.graph import Value
 from tensorkiln.ir.operator import Requirements
-from tensorkiln.ir.types import DType
+from tensorkiln.ir.types import INT16, UINT8, DType
 from tensorkiln.ops.matmul import product_dtype
 from tensorkiln.ops.reduction import Combiner, identity_of
 from tensorkiln.ops.windows import Conv, Pool, Window
@@ -32,17 +36,20 @@ def is_depthwise(job: Job) -> bool:
 @lowers(Conv, when=lambda job: is_depthwise(job) and is_native(job.inputs[0].dtype), epilogue=True)
 def depthwise(lowering: Lowering, job: Job) -> None:
     x, weights = job.inputs
-    views, epilogue = (lowering.rows(x), lowering.rows(weights)), Epilogue.of(lowering, job)
     dtype = product_dtype(x.tensor, weights.tensor, Requirements())
+    if weights.constant is not None:  # widened once, and with the channels last in memory
+        weights = Value.of(weights.constant.astype(dtype, order="C"))
+    views, epilogue = (lowering.rows(x), lowering.rows(weights)), Epilogue.of(lowering, job)
     with lowering.kernel("depthwise", job.output.tensor.count * symbols.product(job.operator.window.taps)) as kernel:
-        _Sliding(lowering, kernel, job.operator.window, "add", *views, epilogue, dtype).write()
+        _Sliding(lowering, kernel, job.operator.window, "add", *views, epilogue, dtype, job.operator.fill).write()
 
 
 @lowers(Pool, when=lambda job: is_native(job.inputs[0].dtype), epilogue=True)
 def pool(lowering: Lowering, job: Job) -> None:
     x, epilogue = lowering.rows(job.inputs[0]), Epilogue.of(lowering, job)
     with lowering.kernel("pool") as kernel:
-        _Sliding(lowering, kernel, job.operator.window, job.operator.combiner, x, None, epilogue, x.dtype).write()
+        window, combiner = job.operator.window, job.operator.combiner
+        _Sliding(lowering, kernel, window, combiner, x, None, epilogue, x.dtype, identity_of(combiner, x.dtype)).write()
 
 
 @dataclass
@@ -57,6 +64,7 @@ class _Sliding:
     weights: View | None
     epilogue: Epilogue
     dtype: DType
+    fill: float
 
     def __post_init__(self) -> None:
         *self.outer, self.width, self.channels = self.epilogue.output.shape
@@ -66,6 +74,8 @@ class _Sliding:
         if isinstance(self.width, int) and self.width:
             self.tile = -(-self.width // -(-self.width // self.tile))
         self.identity = identity_of(self.combiner, self.dtype)
+        takes_dot = self.weights and self.source.dtype == UINT8 and self.vectors.lanes >= FEWEST_LANES
+        self.dot = integer_dot(self.kernel.target, INT16, INT16) if takes_dot else None
 
     def write(self) -> None:
         segment = self.tile * _TASK_TILES
@@ -117,46 +127,48 @@ class _Sliding:
             for axis, row in enumerate(rows):
                 if (window.before[axis], window.after[axis]) != (0, 0):
                     inside &= within(row, source.shape[1 + axis])
-            for _ in self.code.when(inside):
-                first = self._first_input(column) + last_tap * window.dilations[-1]
-                weights = kernel.tensor(self.weights).at(*taps, last_tap) + channel if self.weights else None
-                self._accumulate(
-                    sums, source.at(batch, *rows, first) + channel, weights, first if checked else None, mask
-                )
+            first = self._first_input(column) + last_tap * window.dilations[-1]
+            weights = kernel.tensor(self.weights).at(*taps, last_tap) + channel if self.weights else None
+            for is_inside in self.code.cases(inside):
+                row_start = source.at(batch, *rows, first) + channel if is_inside else None
+                self._accumulate(sums, row_start, weights, first if checked else None, mask)
         self._finish(position, sums, left, mask)
 
     def _accumulate(
-        self, sums: list[Variable], row: Pointer, weights: Pointer | None, first: Index | None, mask: Mask
+        self, sums: list[Variable], row: Pointer | None, weights: Pointer | None, first: Index | None, mask: Mask
     ) -> None:
-        """`first` is the column that `row` points at, where it has to be tested."""
-        vectors, source = self.vectors, self.kernel.tensor(self.source)
+        """`row` is None in the padding. `first` is the column that it points at, where that has to be tested."""
         reached: dict[int, list[tuple[Variable, int]]] = {}
-        for place, total in enumerate(sums):
-            for tap in range(self.unrolled):
-                reached.setdefault(place * self.window.strides[-1] + tap * self.window.dilations[-1], []).append(
-                    (total, tap)
-                )
+        for (place, total), tap in itertools.product(enumerate(sums), range(self.unrolled)):
+            offset = place * self.window.strides[-1] + tap * self.window.dilations[-1]
+            reached.setdefault(offset, []).append((total, tap))
         factors = []
         if weights and self.weights:
             stride = self.kernel.index(self.weights.strides[-3])
-            factors = [vectors.load(weights + tap * stride, mask).to(self.dtype) for tap in range(self.unrolled)]
+            factors = [self.vectors.load(weights + tap * stride, mask).to(self.dtype) for tap in range(self.unrolled)]
         for offset, uses in sorted(reached.items()):
-            inside = True if first is None else within(first + offset, source.shape[-2])
-            if inside is False:
-                continue
-            address = row + offset * source.strides[-2]
-            element = vectors.load(address if inside is True else choose(inside, address, self._padding()), mask).to(
-                self.dtype
-            )
-            for total, tap in uses:
-                total.set(
-                    element.multiply_add(factors[tap], total.get())
-                    if factors
-                    else FORMULAS[self.combiner](total.get(), element)
-                )
+            element = self._element(row, offset, first, mask)
+            for total, tap in uses if element else ():
+                assert element
+                total.set(self._combined(total.get(), element, factors[tap] if factors else None))
 
-    def _padding(self) -> Pointer:
-        return self.kernel.pointer(self.lowering.filled(self.source.dtype, self.identity, self.vectors.lanes))
+    def _element(self, row: Pointer | None, offset: int, first: Index | None, mask: Mask) -> Number | None:
+        """None for padding that changes nothing."""
+        source = self.kernel.tensor(self.source)
+        inside = True if first is None else within(first + offset, source.shape[-2])
+        if row is None or inside is False:
+            return None if self.fill == self.identity else self.vectors.constant(self.fill, self.dtype)
+        address = row + offset * source.strides[-2]
+        if inside is not True:
+            padding = self.lowering.filled(self.source.dtype, self.fill, self.vectors.lanes)
+            address = choose(inside, address, self.kernel.pointer(padding))
+        return self.vectors.load(address, mask).to(self.dtype)
+
+    def _combined(self, total: Number, element: Number, factor: Number | None) -> Number:
+        if factor is None:
+            return FORMULAS[self.combiner](total, element)
+        # An unsigned byte in a lane is a pair of int16 whose second is zero.
+        return self.dot.accumulate(total, element, factor) if self.dot else element.multiply_add(factor, total)
 
     def _finish(self, position: Sequence[Index], sums: list[Variable], left: Index, mask: Mask) -> None:
         if isinstance(left, int) and self.epilogue.cost <= _COSTLIEST_INLINED_EPILOGUE:

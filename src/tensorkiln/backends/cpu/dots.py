@@ -1,0 +1,57 @@
+"""Instructions that multiply the narrow elements within each 32-bit lane and add them to that lane."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.backends.cpu.target import Target
+from tensorkiln.backends.cpu.vectors import Vectors
+from tensorkiln.backends.numbers import Number
+from tensorkiln.ir.types import INT8, INT16, INT32, UINT8, Array, DType
+
+FEWEST_LANES = 4
+_PAIR_PRODUCTS = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
+
+
+@dataclass(frozen=True)
+class Dot:
+    """All are exact for integers: the instruction that sums byte products in 16 bits saturates, and is not used."""
+
+    left: DType
+    right: DType
+    instruction: str | None
+    """None where the products and the addition are two instructions."""
+
+    @property
+    def group(self) -> int:
+        return 4 // self.left.itemsize
+
+    def accumulate(self, total: Number, left: Number, right: Number) -> Number:
+        """The operands are words of `group` elements."""
+        vectors = total.machine
+        assert isinstance(vectors, Vectors)
+        if self.instruction:
+            return vectors.intrinsic(f"x86.avx512.{self.instruction}.{32 * vectors.lanes}", INT32, total, left, right)
+        halves = vectors.with_lanes(2 * vectors.lanes)
+        pairs = (halves.bitcast(left, INT16), halves.bitcast(right, INT16))
+        return total + vectors.intrinsic(_PAIR_PRODUCTS[vectors.lanes], INT32, *pairs)
+
+    def words(self, matrices: Array, run: int) -> Array:
+        """[..., depth, columns] with `group` steps of the depth to a word, each `run` padded with zeros."""
+        *batch, depth, columns = matrices.shape
+        runs = matrices.astype(self.right, copy=False).reshape(*batch, depth // run, run, columns)
+        if run % self.group:
+            runs = np.pad(runs, [(0, 0)] * (runs.ndim - 2) + [(0, -run % self.group), (0, 0)])
+        groups = runs.reshape(*batch, runs.shape[-3] * runs.shape[-2] // self.group, self.group, columns)
+        return np.ascontiguousarray(groups.swapaxes(-1, -2)).view(INT32)[..., 0]
+
+
+def integer_dot(target: Target, left: DType, right: DType) -> Dot | None:
+    """For operands that fit 16 bits."""
+    if target.architecture != "x86_64":
+        return None
+    if not target.features & {"avx512vnni", "avxvnni"}:
+        return Dot(INT16, INT16, None)
+    return Dot(UINT8, INT8, "vpdpbusd") if (left, right) == (UINT8, INT8) else Dot(INT16, INT16, "vpdpwssd")

@@ -1,0 +1,260 @@
+"""The blocked loop nest around the register tile, which serves matrix products and convolutions alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.backends.cpu.code import Condition, Index, Pointer, choose, equal, smaller
+from tensorkiln.backends.cpu.dots import FEWEST_LANES, Dot
+from tensorkiln.backends.cpu.kernel import Kernel
+from tensorkiln.backends.cpu.kernels.epilogue import Epilogue
+from tensorkiln.backends.cpu.kernels.panels import pack_panels
+from tensorkiln.backends.cpu.kernels.tile import Operands, TileShape, choose_shape, multiply_tile, remainder_tiles
+from tensorkiln.backends.cpu.lowering import Lowering
+from tensorkiln.backends.numbers import Number
+from tensorkiln.backends.views import View, merge_axes
+from tensorkiln.ir import symbols
+from tensorkiln.ir.layout import estimate
+from tensorkiln.ir.operator import integers
+from tensorkiln.ir.types import Array, DType
+
+_COSTLIEST_INLINED_EPILOGUE = 16  # instructions; a longer one runs as a loop over the stored tile
+_CACHE_LINE = 64
+_TASKS_PER_THREAD = 8
+
+
+def write_product(
+    lowering: Lowering,
+    title: str,
+    left: View,
+    matrices: Array | View,
+    epilogue: Epilogue,
+    dtype: DType,
+    dot: Dot | None,
+) -> None:
+    """`left` is [*rows, *reduction axes], and the epilogue [*rows, columns].
+
+    `matrices` is [*rows but the last, depth, columns], with the size 1 where one matrix serves a whole axis.
+    With a `dot`, they are constant, the left's last axis is contiguous, and a word may be read past its end.
+    """
+    rank, columns = epilogue.output.rank - 1, epilogue.output.shape[-1]
+    batch, multiply_adds = tuple(matrices.shape[:-2]), epilogue.output.count * matrices.shape[-2]
+    [left] = merge_axes([left], rank)
+    if dot:
+        assert not isinstance(matrices, View)
+        if not left.has_dense_rows:
+            left = left.split(-1, left.shape[-1], 1)
+        [run] = integers(left.shape[-1:])
+        matrices = dot.words(matrices, run)
+        left = left.restrided((*left.shape[:-1], -(-run // dot.group)), (*left.strides[:-1], dot.group))
+
+    def merged(right: View) -> list[View]:
+        per_row = right.restrided(
+            (*right.shape[: rank - 1], 1, *right.shape[rank - 1 :]),
+            (*right.strides[: rank - 1], 0, *right.strides[rank - 1 :]),
+        )
+        views = merge_axes([epilogue.output, left, per_row, *epilogue.views[1:]], 0, rank)
+        last = views[0].rank - 2
+        if views[2].strides[last] != 0:  # each row has a matrix of its own
+            views = [view.split(last, view.shape[last], 1) for view in views]
+        return views
+
+    rows = merged(View.dense(None, dtype, (*batch, 1)))[0].shape[-2]
+    lanes = lowering.target.lanes(dtype)
+    if isinstance(columns, int):
+        lanes = min(lanes, max(1 << max(columns - 1, 0).bit_length(), min(lanes, FEWEST_LANES)))
+    shape = choose_shape(lowering.target, lanes, rows, columns, dot)
+    right = pack_panels(lowering, matrices, shape.vectors * lanes, reused=estimate(rows) > 2 * shape.rows)
+    output, left, right, *operands = merged(right)
+    epilogue = epilogue.over([output, *operands])
+    with lowering.kernel(title, multiply_adds) as kernel:
+        _Product(lowering, kernel, left, right, epilogue, dtype, shape, lanes, dot).write()
+
+
+@dataclass
+class _Product:
+    """A task is a block of rows times one panel. The depth is cut into blocks that stay in the level-2 cache."""
+
+    lowering: Lowering
+    kernel: Kernel
+    left: View
+    right: View
+    epilogue: Epilogue
+    dtype: DType
+    shape: TileShape
+    lanes: int
+    dot: Dot | None
+
+    def __post_init__(self) -> None:
+        self.code, self.vectors = self.kernel.code, self.kernel.vectors(self.lanes)
+        self.width = self.shape.vectors * self.lanes
+        *self.outer, self.rows, self.columns = self.epilogue.output.shape
+        self.panels, self.depth = self.right.shape[-3:-1]
+        self.row_axis = len(self.outer)
+        self.depth_blocks = self._count_depth_blocks()
+        self.block_rows = self._count_block_rows()
+        self.stage = self.code.stack(self.dtype, self.shape.rows * self.width)
+
+    @property
+    def _weight_bytes(self) -> int:
+        return estimate(self.panels * self.depth) * self.width * self.right.dtype.itemsize
+
+    def _count_depth_blocks(self) -> int:
+        extent, panel_bytes = (
+            self.left.shape[self.row_axis + 1],
+            estimate(self.depth) * self.width * self.right.dtype.itemsize,
+        )
+        if not isinstance(extent, int) or self.rows == 1:
+            return 1
+        wanted = -(-panel_bytes // (self.kernel.target.level2_bytes // 4))
+        return next((count for count in range(max(wanted, 1), min(extent, 4 * wanted) + 1) if extent % count == 0), 1)
+
+    def _count_block_rows(self) -> int:
+        """Small weights stay in cache while few rows at a time pass them; large ones should be fetched once."""
+        target, height = self.kernel.target, self.shape.rows
+        row_bytes = max(estimate(self.depth) * self.right.dtype.itemsize, 1)
+        if self._weight_bytes <= target.level2_bytes // 2:
+            tiles = min(max(target.level1_bytes // 2 // (row_bytes * height), 4), 32)
+        else:
+            tiles = max(target.level2_bytes * 3 // 4 * self.depth_blocks // (row_bytes * height), 8)
+        if not isinstance(self.rows, int):
+            return min(tiles, 48) * height
+        all_tiles = max(-(-self.rows // height), 1)
+        others = estimate(symbols.product(self.outer) * self.panels)
+        blocks = max(-(-all_tiles // tiles), -(-_TASKS_PER_THREAD * self.lowering.threads // max(others, 1)))
+        return -(-all_tiles // blocks) * height
+
+    def write(self) -> None:
+        kernel = self.kernel
+        blocks = symbols.ceiling_quotient(self.rows, self.block_rows)
+        all_rows = symbols.product(self.outer) * self.rows
+        vectors = symbols.product(self.outer) * (self.rows + 2) * self.panels * self.shape.vectors
+        cycles = vectors * (self.depth + self.epilogue.cost + 2) // 2
+        # Threads share out the panels where the weights are larger than the rows, and the rows otherwise.
+        shares_weights = not any(stride != 0 for stride in self.right.strides[: self.row_axis])
+        by_panel = shares_weights and isinstance(all_rows, int) and all_rows < estimate(self.columns)
+        grid = (self.panels, *self.outer, blocks) if by_panel else (*self.outer, blocks, self.panels)
+        for task in kernel.tasks(grid, cycles):
+            *outer, block, panel = (*task[1:], task[0]) if by_panel else task
+            first = block * self.block_rows
+            self._block(outer, first, smaller(first + self.block_rows, kernel.index(self.rows)), panel)
+
+    def _block(self, outer: Sequence[Index], first: Index, stop: Index, panel: Index) -> None:
+        kernel, code, height = self.kernel, self.code, self.shape.rows
+        partial = self.stage
+        if self.depth_blocks > 1:
+            partial = self.lowering.scratch(kernel, self.dtype, self.block_rows * self.width)
+        whole = stop if self.rows % height == 0 else stop - (stop - first) % height
+        for part in code.loop(0, self.depth_blocks):
+            is_last = equal(part, self.depth_blocks - 1)
+            prefetch = self._prefetcher(outer, panel, part, stop - first)
+
+            def tile(row: Index, rows: int, part: Index = part, prefetch: _Prefetcher = prefetch) -> list[list[Number]]:
+                initial = self._initial(partial + (row - first) * self.width, rows, part)
+                operands = self._operands(outer, row, panel, part)
+                return multiply_tile(self.vectors, operands, initial, prefetch((row - first) // height))
+
+            for row in code.loop(first, whole, height):
+                sums = tile(row, height)
+                for finishes in code.cases(is_last):
+                    if finishes:
+                        self._finish((*outer, row), panel, sums)
+                    else:
+                        self._store(partial + (row - first) * self.width, sums)
+            rest = self.rows % height if isinstance(self.rows, int) else stop - whole
+            for _ in code.when(False if self.rows % height == 0 else whole < stop):
+                kept = partial + (whole - first) * self.width if self.depth_blocks > 1 else self.stage
+                for row, rows in remainder_tiles(code, rest, height):
+                    self._store(kept + row * self.width, tile(whole + row, rows))
+                for _ in code.when(is_last):
+                    self._finish_stored((*outer, whole), panel, kept, rest)
+
+    def _operands(self, outer: Sequence[Index], row: Index, panel: Index, part: Index) -> Operands:
+        left, right = self.kernel.tensor(self.left), self.kernel.tensor(self.right)
+        extents = list(left.shape[self.row_axis + 1 :])
+        extents[0] //= self.depth_blocks
+        return Operands(
+            left.at(*outer, row, part * extents[0]),
+            left.strides[self.row_axis],
+            extents,
+            left.strides[self.row_axis + 1 :],
+            right.at(*outer, 0, panel, part * (right.shape[-2] // self.depth_blocks)),
+            right.strides[-2],
+            self.dot,
+        )
+
+    def _prefetcher(self, outer: Sequence[Index], panel: Index, part: Index, rows: Index) -> _Prefetcher:
+        """While a block of weights is in use, each tile fetches its share of the next block, which lies after it."""
+        buffer, row_bytes = self.right.buffer, self.width * self.right.dtype.itemsize
+        if not buffer or buffer.kind != "constant" or self._weight_bytes < self.kernel.target.level1_bytes:
+            return lambda tile: lambda step: None
+        steps = self.kernel.index(self.depth) // self.depth_blocks
+        following = self._operands(outer, 0, panel, part).right.to(np.dtype(np.uint8)) + steps * row_bytes
+        typical_tiles = -(-self.rows // self.shape.rows) if isinstance(self.rows, int) else 2
+        lines = -(-row_bytes // (_CACHE_LINE * max(typical_tiles, 1)))
+        tiles = (rows + self.shape.rows - 1) // self.shape.rows
+        advance = smaller((row_bytes + tiles - 1) // tiles, lines * _CACHE_LINE)
+
+        def for_tile(tile: Index) -> Callable[[Index], None]:
+            start = following + tile * steps * advance
+
+            def each_step(step: Index) -> None:
+                address = start + step * advance
+                for line in range(lines):
+                    (address + line * _CACHE_LINE).prefetch(2)
+
+            return each_step
+
+        return for_tile
+
+    def _initial(self, partial: Pointer, rows: int, part: Index) -> list[list[Number]]:
+        zero = self.vectors.constant(0, self.dtype)
+        if self.depth_blocks == 1:
+            return [[zero] * self.shape.vectors for _ in range(rows)]
+        zeros = self.kernel.pointer(self.lowering.filled(self.dtype, 0, self.width))
+        source, stride = choose(equal(part, 0), zeros, partial), choose(equal(part, 0), 0, self.width)
+        return [
+            [self.vectors.load(source + row * stride + place * self.lanes) for place in range(self.shape.vectors)]
+            for row in range(rows)
+        ]
+
+    def _store(self, place: Pointer, sums: list[list[Number]]) -> None:
+        for position, number in enumerate(number for row in sums for number in row):
+            self.vectors.store(place + position * self.lanes, number)
+
+    def _columns_in(self, panel: Index) -> Index:
+        whole = self.columns % self.width == 0
+        return self.width if whole else smaller(self.kernel.index(self.columns) - panel * self.width, self.width)
+
+    def _finish(self, position: Sequence[Index], panel: Index, sums: list[list[Number]]) -> None:
+        count = self._columns_in(panel)
+        inlined: Condition = self.epilogue.cost <= _COSTLIEST_INLINED_EPILOGUE
+        if not isinstance(count, int):
+            inlined &= equal(count, self.width)
+        for is_inlined in self.code.cases(inlined):
+            if not is_inlined:
+                self._store(self.stage, sums)
+                self._finish_stored(position, panel, self.stage, len(sums))
+                continue
+            finish, known = (
+                self.epilogue.near(self.kernel, (*position, panel * self.width)),
+                count if isinstance(count, int) else self.width,
+            )
+            for row, numbers in enumerate(sums):
+                for column, number in zip(range(0, known, self.lanes), numbers, strict=False):
+                    finish((row, column), number, self.vectors.first(known - column))
+
+    def _finish_stored(self, position: Sequence[Index], panel: Index, stored: Pointer, rows: Index) -> None:
+        count, whole = self._columns_in(panel), self.columns % self.lanes == 0
+        for row in self.code.loop(0, rows):
+            for column, mask in self.vectors.strips(count, whole=whole):
+                number = self.vectors.load(stored + row * self.width + column)
+                self.epilogue.finish(
+                    self.kernel, (*position[:-1], position[-1] + row, panel * self.width + column), number, mask
+                )
+
+
+_Prefetcher = Callable[[Index], Callable[[Index], None]]
