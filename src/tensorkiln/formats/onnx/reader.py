@@ -164,6 +164,8 @@ def _read_node(node: onnx.NodeProto, scope: _Scope, context: _Context) -> Sequen
     gaps = importer.gaps(attributes) if importer else [f"the operator (domain {domain or 'ai.onnx'}, opset {opset})"]
     if importer and not gaps:
         extras = {"opset": opset, "output_count": len(node.output)}
+        if name == "QLinearSoftmax":  # it has an attribute of that name
+            del extras["opset"]
         attributes |= {key: extra for key, extra in extras.items() if key in importer.signature.parameters}
         try:
             importer.check_call(given, attributes)
