@@ -1,0 +1,170 @@
+"""The operators that ONNX Runtime's dynamic quantiser writes: integer weights, and float results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tensorkiln import compose
+from tensorkiln.compose.recurrent import Cell, LstmCell
+from tensorkiln.errors import ModelError
+from tensorkiln.formats.onnx.operators.microsoft_attention import attention
+from tensorkiln.formats.onnx.operators.microsoft_fused import embed_layer_normalization
+from tensorkiln.formats.onnx.operators.microsoft_quantized import real
+from tensorkiln.formats.onnx.operators.quantization import dynamic_quantize_linear, matmul_integer
+from tensorkiln.formats.onnx.operators.recurrent import Direction, _activations, _clipped, _Layer
+from tensorkiln.formats.onnx.table import MICROSOFT, imports
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.types import FLOAT32
+
+
+@imports("MatMulIntegerToFloat", domain=MICROSOFT)
+def matmul_integer_to_float(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero_point: Value | None = None,
+    b_zero_point: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    steps = compose.cast(matmul_integer(a, b, a_zero_point, b_zero_point), FLOAT32)
+    a_step, b_step = (compose.reshape(x, ()) if x.tensor.count == 1 else x for x in (a_scale, b_scale))
+    result = steps * (compose.widened(a_step) * compose.widened(b_step))
+    return compose.narrowed(result if bias is None else result + compose.widened(bias), a_scale.dtype)
+
+
+@imports("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_quantize_matmul(
+    a: Value, b: Value, b_scale: Value, b_zero_point: Value | None = None, bias: Value | None = None
+) -> Value:
+    codes, scale, zero_point = dynamic_quantize_linear(a)
+    return matmul_integer_to_float(codes, b, scale, b_scale, zero_point, b_zero_point, bias)
+
+
+def _coarsened(x: Value) -> Value:
+    return compose.dequantize(*dynamic_quantize_linear(x))
+
+
+@dataclass(frozen=True)
+class _CoarseCell:
+    """Recalls its hidden state in 256 steps."""
+
+    cell: Cell
+
+    def __call__(self, projected: Value, states: Sequence[Value]) -> list[Value]:
+        return self.cell(projected, [_coarsened(states[0]), *states[1:]])
+
+
+@imports("DynamicQuantizeLSTM", domain=MICROSOFT)
+def dynamic_quantize_lstm(
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None,
+    lengths: Value | None,
+    initial_h: Value | None,
+    initial_c: Value | None,
+    peepholes: Value | None,
+    weights_scale: Value,
+    weights_zero_point: Value,
+    recurrence_scale: Value,
+    recurrence_zero_point: Value,
+    *,
+    activations: tuple[str, ...] = (),
+    activation_alpha: tuple[float, ...] = (),
+    activation_beta: tuple[float, ...] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    input_forget: Literal[0, 1] = 0,
+) -> list[Value]:
+    """The weights are LSTM's, transposed, with a scale for each direction or for each of its columns."""
+
+    def restored(codes: Value, *parameters: Value) -> Value:
+        aligned = (compose.reshape(parameter, (codes.shape[0], 1, -1)) for parameter in parameters)
+        return compose.transpose(compose.dequantize(codes, *aligned), (0, 2, 1))
+
+    weights = restored(weights, weights_scale, weights_zero_point)
+    recurrence = restored(recurrence, recurrence_scale, recurrence_zero_point)
+    layer = _Layer(4, weights, recurrence, bias, direction, hidden_size)
+    chosen = _activations(activations, activation_alpha, activation_beta, ["Sigmoid", "Tanh", "Tanh"], direction)
+    cells = []
+    for side, (gate, candidate, output) in enumerate(chosen):
+        functions = _clipped(gate, clip), _clipped(candidate, clip), output
+        own_peepholes = peepholes and compose.pick(peepholes, 0, side)
+        cell = LstmCell(layer.matrix(recurrence, side), own_peepholes, *functions, coupled=bool(input_forget))
+        cells.append((_CoarseCell(cell), layer.summed_bias(side)))
+    return layer.run(_coarsened(x), cells, lengths, [initial_h, initial_c], 0)
+
+
+@imports("QAttention", domain=MICROSOFT)
+def quantized_attention(
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    weights_scale: Value,
+    mask: Value | None = None,
+    x_zero_point: Value | None = None,
+    weights_zero_point: Value | None = None,
+    past: Value | None = None,
+    *,
+    num_heads: int,
+    scale: float = 0.0,
+    mask_filter_value: float = -10000.0,
+    unidirectional: Literal[0, 1] = 0,
+    do_rotary: Literal[0] = 0,
+    past_present_share_buffer: Literal[0] = 0,
+    output_count: int,
+) -> list[Value]:
+    zero_point = weights_zero_point or compose.tensor(0, weights.dtype)
+    results = attention(
+        real(x, compose.widened(x_scale), x_zero_point),
+        compose.dequantize(weights, compose.widened(weights_scale), zero_point),
+        *(bias, mask, past),
+        num_heads=num_heads,
+        scale=scale,
+        mask_filter_value=mask_filter_value,
+        unidirectional=unidirectional,
+        output_count=output_count,
+    )
+    return [compose.narrowed(result, bias.dtype) for result in results]
+
+
+@imports("QEmbedLayerNormalization", domain=MICROSOFT)
+def quantized_embed_layer_normalization(
+    input_ids: Value,
+    segment_ids: Value | None,
+    words: Value,
+    positions: Value,
+    segments: Value | None,
+    gamma: Value,
+    beta: Value,
+    mask: Value | None,
+    words_scale: Value,
+    positions_scale: Value,
+    segments_scale: Value | None,
+    gamma_scale: Value,
+    beta_scale: Value,
+    words_zero_point: Value,
+    positions_zero_point: Value,
+    segments_zero_point: Value | None,
+    gamma_zero_point: Value,
+    beta_zero_point: Value,
+    *,
+    epsilon: float = 1e-12,
+) -> list[Value]:
+    if segments and not segments_scale:
+        raise ModelError("the segments' embedding has no scale")
+    rows = real(compose.gather(words, compose.reshape(input_ids, (-1,))), words_scale, words_zero_point)
+    return embed_layer_normalization(
+        compose.reshape(compose.iota(input_ids.tensor.count), input_ids.shape),
+        segment_ids,
+        rows,  # the vocabulary stays in bytes: only the rows in use become floats
+        real(positions, positions_scale, positions_zero_point),
+        segments and segments_scale and real(segments, segments_scale, segments_zero_point),
+        real(gamma, gamma_scale, gamma_zero_point),
+        real(beta, beta_scale, beta_zero_point),
+        mask,
+        epsilon=epsilon,
+    )[:2]
