@@ -5,6 +5,7 @@ from tensorkiln.ir.graph import Value
 from tensorkiln.ir.operator import Operator
 from tensorkiln.ir.types import FLOAT32, TensorType, is_narrow_float
 from tensorkiln.ops.elementwise import Cast
+from tensorkiln.ops.indexing import Scatter
 from tensorkiln.passes.driver import RulePass, produced, result, rule
 
 
@@ -21,7 +22,7 @@ def _is_narrow(value: Value) -> bool:
 def compute_in_float32(operator: Operator, *inputs: Value) -> Value | None:
     if not operator.widens_floats or operator.subgraphs or operator.binds or not any(map(_is_narrow, inputs)):
         return None
-    if operator.moves_data and not any(map(_before_rounding, inputs)):
+    if (operator.moves_data or operator == Scatter("replace")) and not any(map(_before_rounding, inputs)):
         return None
     wide = [_before_rounding(x) or compose.cast(x, FLOAT32) if _is_narrow(x) else x for x in inputs]
     return compose.narrowed(compose.apply(operator, *wide), result().dtype)
