@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorkiln.backends import conversions, transcendental
 from tensorkiln.backends.numbers import Number
-from tensorkiln.ir.types import BOOL, FLOAT32, FLOAT64, INT32, DType, is_float, kind_of, value_range
+from tensorkiln.ir.types import BOOL, FLOAT32, FLOAT64, INT32, UINT8, DType, is_float, kind_of, value_range
 from tensorkiln.ops.elementwise import Bitcast, Cast, Dequantize, Elementwise, Lookup, Pointwise, Quantize
 from tensorkiln.ops.fused import Formula
 
@@ -127,12 +127,16 @@ def _dequantize(x: Number, scale: Number, zero_point: Number) -> Number:
     return (code - offset).to(FLOAT32) * scale
 
 
+def _bitcast(x: Number, dtype: DType) -> Number:
+    """A bool is stored as a byte, but computed on as one bit."""
+    stored = x.to(UINT8) if x.dtype == BOOL else x
+    return ~stored.bits_as(UINT8).equals(0) if dtype == BOOL else stored.bits_as(dtype)
+
+
 def has_formula(operator: Pointwise, operands: Sequence[DType], result: DType) -> bool:
     if isinstance(operator, Elementwise) and operator.function != "where":
         return all(map(conversions.is_native, operands))
-    if isinstance(operator, Bitcast):
-        return BOOL not in (*operands, result)
-    return isinstance(operator, Elementwise) or all(map(conversions.is_convertible, (*operands, result)))
+    return isinstance(operator, Elementwise | Bitcast) or all(map(conversions.is_convertible, (*operands, result)))
 
 
 def compute(operator: Pointwise, operands: Sequence[Number]) -> Number:
@@ -142,7 +146,7 @@ def compute(operator: Pointwise, operands: Sequence[Number]) -> Number:
         case Cast(dtype):
             return conversions.cast(operands[0], dtype)
         case Bitcast(dtype):
-            return operands[0].bits_as(dtype)
+            return _bitcast(operands[0], dtype)
         case Lookup(table, dtype):
             index = operands[0].bits_as(np.dtype(f"uint{8 * operands[0].dtype.itemsize}"))
             return index.machine.look_up(np.frombuffer(table, dtype), index)
