@@ -49,7 +49,7 @@ def converted(x: Value, dtype: DType, *, saturate: bool = True, rounding: PowerR
     if not is_byte_float(dtype):
         return compose.cast(x, dtype)
     if dtype == POWER_OF_TWO:
-        code = _power_code(compose.cast(x, FLOAT64), saturate, rounding)
+        code = _power_code(compose.widened(x) if is_float(x.dtype) else compose.cast(x, FLOAT64), saturate, rounding)
     else:
         code = _float_code(x if x.dtype == FLOAT64 else compose.cast(x, FLOAT32), dtype, saturate)
     return compose.bitcast(compose.cast(code, UINT8), dtype)
@@ -85,9 +85,11 @@ def _float_code(x: Value, dtype: DType, saturate: bool) -> Value:
 
 
 def _power_code(x: Value, saturate: bool, rounding: PowerRounding) -> Value:
-    source, lowest, highest, nan = np.finfo(FLOAT64), -127, 127, 255
-    magnitude = compose.absolute(x)
-    inside = compose.clip(magnitude, 2.0**lowest, 2.0**highest)
-    carry = {"up": (1 << source.nmant) - 1, "nearest": 1 << (source.nmant - 1), "down": 0}[rounding]
-    code = ((_bits(inside) + carry) >> source.nmant) - (source.maxexp - 1 + lowest)
-    return compose.where(compose.equal(inside, inside if saturate else magnitude), code, nan)
+    """Computed on the bits: the smallest power is a subnormal float32, which float arithmetic may flush."""
+    source, lowest, largest, nan = np.finfo(x.dtype), -127, 254, 255
+    one, magnitude = 1 << source.nmant, _bits(x) & np.iinfo(_bits(x).dtype).max
+    normalised = compose.where(magnitude < one, magnitude * 2 - one, magnitude)
+    exact = normalised - (source.maxexp - 1 + lowest) * one
+    inside = compose.clip(exact, 0, largest * one)
+    code = (inside + {"up": one - 1, "nearest": one // 2, "down": 0}[rounding]) >> source.nmant
+    return compose.where(~is_nan(x) if saturate else compose.equal(inside, exact), code, nan)
