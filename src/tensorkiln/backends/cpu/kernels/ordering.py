@@ -34,7 +34,7 @@ def sorting_key(x: Number, *, reverse: bool = False) -> Number:
     bits = x.bits_as(key_type(x.dtype))
     lowest, highest = value_range(bits.dtype)
     if not is_float(x.dtype):
-        key = bits ^ lowest if kind_of(x.dtype) == "unsigned" else bits
+        key: Number = bits ^ lowest if kind_of(x.dtype) == "unsigned" else bits
         return ~key if reverse else key
     magnitude, infinity = bits & highest, int(np.array(np.inf, x.dtype).view(bits.dtype))
     key = (bits >= 0 if reverse else bits < 0).select(-magnitude, magnitude)
