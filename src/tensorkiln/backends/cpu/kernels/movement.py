@@ -144,6 +144,8 @@ def write_padded(lowering: Lowering, source: View, fill: View, before: Shape, de
                 )
                 inside &= bounds[1] > 0
                 mask = covered if mask is None else covered & mask
+            if mask is not None and cursor.stride(1) == 0:  # a repeated element is read whatever the mask
+                inside &= vectors.any(mask)
             for _ in kernel.code.when(inside):
                 loaded = replace(cursor, mask=mask).load(1)
                 result.set(loaded if mask is None else mask.select(loaded, result.get()))
