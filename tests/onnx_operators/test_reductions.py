@@ -2,7 +2,8 @@ import itertools
 
 import numpy as np
 import pytest
-from support.onnx_models import assert_gives, assert_like_onnxruntime, single_node
+from onnx import helper
+from support.onnx_models import assert_gives, assert_like_onnxruntime, make_model, single_node
 
 NUMBERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)] + ["float16", "float32", "float64"]
 # Each type takes the next combination, so that every combination occurs without testing the whole product.
@@ -45,3 +46,18 @@ def test_exclusive_reversed_sums(length):
 def test_running_log_sum_exp_of_open_length():
     x = np.float32([[-np.inf, -1000, -999, 0, 1000], [3, 2, 1, np.inf, np.inf]])
     assert_gives(*single_node("LogCumSumExp", x, opset=29, open_axes="all", axis=1), [np.logaddexp.accumulate(x, 1)])
+
+
+@pytest.mark.parametrize("keepdims", [0, 1])
+def test_a_written_out_log_sum_keeps_terms_that_are_small_beside_the_peak(keepdims):
+    nodes = [
+        helper.make_node("ReduceMax", ["x"], ["peak"], axes=[1, 2]),
+        helper.make_node("Sub", ["x", "peak"], ["shifted"]),
+        helper.make_node("Exp", ["shifted"], ["powers"]),
+        helper.make_node("ReduceSum", ["powers"], ["total"], axes=[1, 2], keepdims=keepdims),
+        helper.make_node("Log", ["total"], ["y"]),
+    ]
+    for row, expected in (([3, -27, -27, -np.inf], 2 * np.exp(-30)), ([5, 5, 4, 5], np.log(3 + np.exp(-1)))):
+        feeds = {"x": np.float32(row).reshape(1, 2, 2)}
+        model = make_model(nodes, feeds, ["y"], opset=11)
+        assert_gives(model, feeds, [np.full((1, 1, 1) if keepdims else 1, expected, np.float32)])

@@ -9,10 +9,12 @@ from tensorkiln import compose
 from tensorkiln.compose.activations import rounds_once
 from tensorkiln.compose.control import Step
 from tensorkiln.ir.graph import Value
+from tensorkiln.ir.operator import Operator
 from tensorkiln.ir.symbols import Size
 from tensorkiln.ir.types import FLOAT64
-from tensorkiln.ops.movement import replace_axis
-from tensorkiln.ops.reduction import Combiner, Cumulative, identity_of
+from tensorkiln.ops.elementwise import Elementwise
+from tensorkiln.ops.movement import Reshape, replace_axis
+from tensorkiln.ops.reduction import Combiner, Cumulative, Reduce, identity_of
 
 
 @rounds_once
@@ -32,6 +34,28 @@ def l2_norm(x: Value, axes: Sequence[int]) -> Value:
 @rounds_once
 def log_sum(x: Value, axes: Sequence[int]) -> Value:
     return compose.log(compose.reduce("add", x, axes))
+
+
+def logarithm(x: Value) -> Value:
+    """Sees `log(sum(exp(y - max(y))))`, in which rounding the sum would lose the terms that are small beside 1."""
+    total = x.producer.inputs[0] if x.producer and isinstance(x.producer.operator, Reshape) else x
+    if total.producer and isinstance(summing := total.producer.operator, Reduce) and summing.combiner == "add":
+        for shifted in _operands(total.producer.inputs[0], Elementwise("exp")):
+            terms = _operands(shifted, Elementwise("subtract"))
+            if terms and _operands(terms[1], Reduce("maximum", summing.axes)) == terms[:1]:
+                return compose.reshape(_log_sum_of_shifted_powers(shifted, summing.axes), x.shape)
+    return compose.log(x)
+
+
+def _operands(x: Value, operator: Operator) -> tuple[Value, ...]:
+    return x.producer.inputs if x.producer and x.producer.operator == operator else ()
+
+
+@rounds_once
+def _log_sum_of_shifted_powers(shifted: Value, axes: Sequence[int]) -> Value:
+    peaks = compose.equal(shifted, 0)
+    rest = compose.reduce("add", compose.where(peaks, 0, compose.exp(shifted)), axes)
+    return compose.elementwise("log1p", rest + (compose.reduce("add", compose.cast(peaks, shifted.dtype), axes) - 1))
 
 
 @rounds_once

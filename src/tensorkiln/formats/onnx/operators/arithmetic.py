@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from tensorkiln import compose
-from tensorkiln.compose import narrow_floats
+from tensorkiln.compose import narrow_floats, reductions
 from tensorkiln.errors import ModelError
 from tensorkiln.formats.onnx.table import imports
 from tensorkiln.ir.graph import Value
@@ -60,7 +60,7 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
 
 def _unary(function: str) -> Callable[..., Value]:
     def importer(x: Value) -> Value:
-        return compose.elementwise(function, x)
+        return reductions.logarithm(x) if function == "log" else compose.elementwise(function, x)
 
     return importer
 
