@@ -71,3 +71,11 @@ def test_bit_cast_needs_equal_widths():
     model, _ = single_node("BitCast", np.uint8([200]), to=TensorProto.UINT4, opset=26)
     with pytest.raises(tensorkiln.ModelError, match="bits of uint8"):
         tensorkiln.load(model, backend="reference")
+
+
+def test_bit_casts_of_bools():
+    flags = np.array([True, False, True])
+    for x, y, code in ((flags, flags.view(np.int8), TensorProto.INT8), (flags.view(np.uint8), flags, TensorProto.BOOL)):
+        model, feeds = single_node("BitCast", x, to=code, opset=26)
+        assert_gives(model, feeds, [y])
+        assert not tensorkiln.load(model).fallbacks
