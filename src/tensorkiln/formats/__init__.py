@@ -1,13 +1,22 @@
 """Reads model files into programs. Private."""
 
+from tensorkiln.errors import ModelError
 from tensorkiln.formats.source import Source
+from tensorkiln.formats.tflite import IDENTIFIERS
 from tensorkiln.ir.program import Program
 
 
-def read(source: Source) -> Program:
-    """The format is told from the content."""
-    from tensorkiln.formats.onnx.reader import read_onnx  # imports `onnx`, which other formats do without
+def read(source: Source, signature: str | None = None) -> Program:
+    """The format is told from the content. Each reader imports its own schema, which the others do without."""
+    if bytes(source.data[4:8]) in IDENTIFIERS:
+        from tensorkiln.formats.tflite.reader import read_tflite
 
-    program = read_onnx(source)
+        program = read_tflite(source.data, source.name, signature)
+    else:
+        from tensorkiln.formats.onnx.reader import read_onnx
+
+        program = read_onnx(source)
+        if signature is not None:
+            raise ModelError(f"signature= names {signature!r}, but an ONNX model has no signatures")
     program.check_source, program.release_source = source.check_unchanged, source.release_pages
     return program

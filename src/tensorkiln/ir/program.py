@@ -15,13 +15,18 @@ class Port:
     """An input or output of a model.
 
     `shape` holds an int for each fixed dimension and a name for each open one; it is None where even the
-    rank is open. For a sequence it is the shape of the elements.
+    rank is open. For a sequence it is the shape of the elements. A map has a `key_dtype`, and scalar values.
+    The integers `q` of a quantised tensor stand for `(q - zero_point) * scale`. Both are tuples where each
+    channel has its own, and None where the tensor is not quantised.
     """
 
     name: str
     dtype: DType | None
     shape: tuple[int | str, ...] | None
-    kind: Literal["tensor", "sequence", "optional", "optional sequence"] = "tensor"
+    kind: Literal["tensor", "sequence", "optional", "optional sequence", "map", "sequence map"] = "tensor"
+    key_dtype: DType | None = field(default=None, repr=False)
+    scale: float | tuple[float, ...] | None = None
+    zero_point: int | tuple[int, ...] | None = None
 
 
 @dataclass

@@ -1,0 +1,88 @@
+"""An importer's signature is its operator's: what every format's table checks a node against."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import pkgutil
+import reprlib
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from tensorkiln.compose.specialise import Subgraph
+from tensorkiln.errors import ModelError
+from tensorkiln.ops.unresolved import Closure
+
+_READ_AS: dict[Any, Any] = {float: float | int, Subgraph: Closure}
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Importer:
+    function: Callable[..., Any]
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function, eval_str=True)
+
+    def choices(self, name: str) -> tuple[Any, ...]:
+        """The only values that an attribute may have, if it is restricted."""
+        return _choices(self.signature.parameters[name].annotation)
+
+    def _fits(self, name: str, attribute: Any) -> bool:
+        return _fits(attribute, self.signature.parameters[name].annotation)
+
+    def gaps(self, attributes: Mapping[str, Any]) -> list[str]:
+        found = []
+        for name, attribute in attributes.items():
+            if name not in self.signature.parameters:
+                found.append(f"the attribute {name}")
+            elif (allowed := self.choices(name)) and self._fits(name, attribute) and attribute not in allowed:
+                found.append(f"{name}={attribute!r}")
+        return found
+
+    def check_call(self, given: tuple[bool, ...], attributes: Mapping[str, Any]) -> None:
+        try:
+            bound = self.signature.bind(*(present or None for present in given), **attributes)
+        except TypeError as error:
+            raise ModelError(str(error)) from None
+        for name, argument in bound.arguments.items():
+            parameter = self.signature.parameters[name]
+            if parameter.kind == parameter.VAR_POSITIONAL:
+                continue
+            optional = parameter.default is None or type(None) in typing.get_args(parameter.annotation)
+            if argument is None and not optional:
+                raise ModelError(f"its input {name!r} is missing")
+            if name in attributes and not self._fits(name, argument):
+                raise ModelError(f"its attribute {name!r} has the wrong type: {reprlib.repr(argument)}")
+
+
+def _choices(annotation: Any) -> tuple[Any, ...]:
+    if typing.get_origin(annotation) is Literal:
+        return typing.get_args(annotation)
+    if typing.get_origin(annotation) is typing.Union:
+        return tuple(choice for member in typing.get_args(annotation) for choice in _choices(member))
+    return ()
+
+
+def _fits(attribute: Any, annotation: Any) -> bool:
+    """An integer may stand for a float. A file's lists are of one type, so the first element speaks for all."""
+    origin, members = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Literal:
+        return any(isinstance(attribute, type(choice)) for choice in members)
+    if origin in (typing.Union, types.UnionType):
+        return any(_fits(attribute, member) for member in members)
+    if origin in (tuple, Sequence):
+        return isinstance(attribute, tuple) and all(_fits(item, members[0]) for item in attribute[:1])
+    return isinstance(attribute, _READ_AS.get(annotation, origin or annotation))
+
+
+def import_modules(package: str) -> None:
+    """Imports every module of a package, so that each registers its importers."""
+    for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+        importlib.import_module(f"{package}.{module.name}")

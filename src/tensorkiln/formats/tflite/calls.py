@@ -1,0 +1,87 @@
+"""What surrounds every importer: dequantised operands, the fused activation, and quantised results.
+
+Between operators a quantised tensor is a plain integer value. The passes fuse these pairs into integer kernels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from tensorkiln import compose
+from tensorkiln.compose.activations import relu
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.formats.tflite.table import TfliteImporter
+from tensorkiln.formats.tflite.tensors import Quantization, Tensor
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.types import FLOAT32, INT32, INT64, is_float, is_integer
+
+Activation = Literal["NONE", "RELU", "RELU_N1_TO_1", "RELU6", "TANH"]
+ACTIVATIONS: Mapping[str, Callable[[Value], Value]] = {
+    "NONE": lambda x: x,
+    "RELU": relu,
+    "RELU_N1_TO_1": lambda x: compose.clip(x, -1 if x.dtype.kind != "u" else 0, 1),
+    "RELU6": lambda x: compose.clip(x, 0, 6),
+    "TANH": compose.tanh,
+}
+
+
+def dequantized(x: Value, quantization: Quantization) -> Value:
+    return compose.dequantize(x, compose.tensor(quantization.scale), compose.tensor(quantization.zero_point))
+
+
+def quantized(x: Value, quantization: Quantization) -> Value:
+    scale, zero_point = compose.tensor(quantization.scale), compose.tensor(quantization.zero_point)
+    return compose.quantize(compose.widened(x), scale, zero_point)
+
+
+def _dequantized_bias(bias: Value, x: Quantization, weights: Quantization) -> Value:
+    """A bias is added to the integer sums, whatever scale the file gives it."""
+    scale = x.scale * (weights.scale.ravel() if weights.scale.ndim else weights.scale)
+    if bias.dtype == INT64 and (bias.constant is None or (bias.constant != bias.constant.astype(INT32)).any()):
+        return compose.cast(bias, FLOAT32) * compose.tensor(scale)
+    return dequantized(compose.cast(bias, INT32), Quantization(np.asarray(scale), np.zeros((), INT32)))
+
+
+@dataclass(frozen=True)
+class Call:
+    """`outputs` are the operator's outputs, then the variable tensors that it updates."""
+
+    importer: TfliteImporter
+    inputs: Sequence[Tensor | None]
+    outputs: Sequence[Tensor]
+    activation: str
+
+    def __call__(self, *operands: Value | None, **options: Any) -> list[Value]:
+        built = self.importer.function(*(operands if self.importer.raw else self._real(operands)), **options)
+        results = [built] if isinstance(built, Value) else list(built)
+        results[:1] = map(ACTIVATIONS[self.activation], results[:1])
+        return results if self.importer.raw else list(map(self._stored, results, self.outputs))
+
+    def _real(self, operands: Sequence[Value | None]) -> list[Value | None]:
+        real = [
+            dequantized(x, tensor.quantization) if x and tensor and tensor.quantization and tensor.is_quantized else x
+            for x, tensor in zip(operands, self.inputs, strict=True)
+        ]
+        names = self.importer.operand_names[: len(real)]
+        known = {name: tensor.quantization for name, tensor in zip(names, self.inputs, strict=False) if tensor}
+        if "bias" in known and (bias := real[position := names.index("bias")]) and is_integer(bias.dtype):
+            if (x := known.get("x")) and (weights := known.get("weights")):
+                real[position] = _dequantized_bias(bias, x, weights)
+            elif own := known["bias"]:
+                real[position] = dequantized(bias, own)
+        return real
+
+    def _stored(self, result: Value, tensor: Tensor) -> Value:
+        if tensor.dtype is None or result.dtype == tensor.dtype:
+            return result
+        if is_float(result.dtype) and is_float(tensor.dtype):
+            return compose.narrowed(result, tensor.dtype)
+        inherited = (source.quantization for source in self.inputs if source and source.dtype == tensor.dtype)
+        if is_float(result.dtype) and (quantization := tensor.quantization or next(inherited, None)):
+            return quantized(result, quantization)
+        types = ", ".join(source.type_name for source in self.inputs if source)
+        raise UnsupportedError(f"a result of the type {tensor.type_name} from operands of the types {types}")

@@ -1,0 +1,148 @@
+"""Unpacks a file with Circle's schema, which covers TFLite's, and checks the offsets and indices in it."""
+
+from __future__ import annotations
+
+import functools
+import re
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+from circle_schema.v0_10 import circle
+from flatbuffers import flexbuffers
+
+from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.formats.tflite import CIRCLE
+
+Item = TypeVar("Item")
+
+_SCHEMA_VERSION = 3
+_SEE_BUILTIN_CODE = 127
+_EXTERNAL_BUFFERS_SLOT = 22  # a field of TFLite's model that Circle's schema lacks
+_TFLITE_TYPES = {19: "INT2", 20: "UINT4", 21: "FLOAT8_E4M3FN", 22: "FLOAT8_E5M2"}
+_ENUMERATIONS = {
+    "fused_activation_function": "ActivationFunctionType",
+    "padding": "Padding",
+    "weights_format": "FullyConnectedOptionsWeightsFormat",
+    "kernel_type": "LSTMKernelType",
+    "combiner": "CombinerType",
+    "type": "LSHProjectionType",
+    "comparison_direction": "StablehloComparisonDirection",
+    "compare_type": "StablehloComparisonType",
+    "reduce_function": "ReduceWindowFunction",
+    "algorithm": "RngAlgorithm",
+    "MirrorPadOptionsT.mode": "MirrorPadMode",
+    "RoPEOptionsT.mode": "RoPEMode",
+}
+
+
+@functools.cache
+def enumeration(name: str) -> dict[int, str]:
+    members = vars(getattr(getattr(circle, name), name))
+    return {code: member for member, code in members.items() if not member.startswith("_")}
+
+
+@contextmanager
+def _unpacking(what: str) -> Iterator[None]:
+    """The generated readers check nothing themselves, but cannot read outside the bytes."""
+    try:
+        yield
+    except (struct.error, ArithmeticError, LookupError, TypeError, ValueError, AssertionError, RecursionError) as error:
+        raise ModelError(f"{what} is damaged or cut short: {error}") from None
+
+
+def item(items: Sequence[Item] | None, index: int, what: str) -> Item:
+    if items is None or not 0 <= index < len(items):
+        raise ModelError(f"{what} {index} is named, but there are only {len(items or ())}")
+    return items[index]
+
+
+def numbers(vector: Any) -> tuple[Any, ...]:
+    return () if vector is None else tuple(np.asarray(vector).tolist())
+
+
+def text(string: bytes | None) -> str:
+    """A string whose length is wrong takes in its own terminator."""
+    if string and b"\0" in string:
+        raise ModelError(f"the name {string[:40]!r} runs past its end")
+    return (string or b"").decode(errors="replace")
+
+
+class File:
+    """`model` is the schema's object tree, whose vectors are views of `data`."""
+
+    def __init__(self, data: memoryview, name: str) -> None:
+        self.data, self.is_circle = data, data[4:8] == CIRCLE
+        with _unpacking(name):
+            root = circle.Model.Model.GetRootAs(data)
+            self.model: Any = circle.Model.ModelT.InitFromObj(root)
+            slot = root._tab.Offset(_EXTERNAL_BUFFERS_SLOT)
+            if not self.is_circle and slot and root._tab.VectorLen(slot):
+                raise UnsupportedError(f"{name} keeps its weights in external buffers")
+        if not self.model.subgraphs:
+            raise ModelError(f"{name} is damaged: it has no subgraph")
+        if not self.is_circle and self.model.version != _SCHEMA_VERSION:
+            raise ModelError(f"{name} is damaged: its schema's version is {self.model.version}, not {_SCHEMA_VERSION}")
+
+    def _bytes(self, inline: Any, offset: int, size: int) -> memoryview:
+        """What does not fit a flatbuffer's 2 GB lies behind it. The offsets 0 and 1 mean that nothing does."""
+        if offset <= 1:
+            return memoryview(b"" if inline is None else inline)
+        if offset + size > len(self.data):
+            raise ModelError(f"a buffer of {size} bytes at {offset} ends outside the file's {len(self.data)} bytes")
+        return self.data[offset : offset + size]
+
+    def buffer(self, index: int) -> memoryview:
+        if index == 0 and not self.model.buffers:
+            return memoryview(b"")
+        buffer = item(self.model.buffers, index, "buffer")
+        return self._bytes(buffer.data, buffer.offset, buffer.size)
+
+    def type_name(self, code: int) -> str:
+        if not self.is_circle and code in _TFLITE_TYPES:
+            return _TFLITE_TYPES[code]
+        known = enumeration("TensorType") if self.is_circle or code >= 0 else {}
+        return known.get(code, f"number {code}")
+
+    def operator_name(self, operator: Any) -> tuple[str, bool]:
+        """The name, and whether it is a custom operator's. Circle's own codes are negative."""
+        entry = item(self.model.operatorCodes, operator.opcodeIndex, "operator code")
+        byte, word = entry.deprecatedBuiltinCode, entry.builtinCode
+        code = word if byte in (0, _SEE_BUILTIN_CODE) else byte
+        name = enumeration("BuiltinOperator").get(code, f"builtin operator {code}")
+        return (text(entry.customCode), True) if name == "CUSTOM" else (name, False)
+
+    def options(self, operator: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A builtin operator's options as plain values, and the schema's defaults for them."""
+        table = operator.builtinOptions or operator.builtinOptions2
+        return (self._plain(table), self._plain(type(table)())) if table else ({}, {})
+
+    def _plain(self, table: Any) -> dict[str, Any]:
+        options = {}
+        for field, option in vars(table).items():
+            name = re.sub(r"(?=[A-Z])", "_", field).lower()
+            members = _ENUMERATIONS.get(f"{type(table).__name__}.{name}", _ENUMERATIONS.get(name))
+            if isinstance(option, bytes):
+                option = text(option)
+            elif isinstance(option, np.ndarray):
+                option = numbers(option)
+            elif members and option is not None:
+                option = enumeration(members).get(option, f"number {option}")
+            elif name.endswith(("_type", "_dtype")):
+                option = self.type_name(option)
+            if option is not None:
+                options[name] = option
+        return options
+
+    def custom_options(self, operator: Any) -> bytes:
+        offset, size = operator.largeCustomOptionsOffset, operator.largeCustomOptionsSize
+        return bytes(self._bytes(operator.customOptions, offset, size))
+
+
+def flexible_options(encoded: bytes) -> dict[str, Any]:
+    """The options of most custom operators are a FlexBuffers map."""
+    with _unpacking("the map of its options"):
+        options = dict(flexbuffers.Loads(encoded)) if encoded else {}
+    return {name: tuple(option) if isinstance(option, list) else option for name, option in options.items()}

@@ -1,0 +1,148 @@
+"""Convolutions, pools and the fully connected layer."""
+
+import struct
+from dataclasses import replace
+from typing import Literal
+
+from tensorkiln import compose
+from tensorkiln.compose import windows
+from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.formats.tflite.table import imports
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.symbols import Shape
+from tensorkiln.ir.types import is_float
+from tensorkiln.ops.windows import Window
+
+Padding = Literal["SAME", "VALID"]
+Integers = tuple[int, ...]
+
+
+def window_over(shape: Shape, padding: Padding, taps: Shape, strides: Integers, dilations: Integers = ()) -> Window:
+    """The window over a tensor of the shape [batch, *spatial, channels]."""
+    rank, fixed_taps = len(strides), compose.fixed(taps)
+    if len(shape) != rank + 2 or len(taps) != rank or min(fixed_taps + strides + dilations) < 1:
+        raise ModelError(f"a window of {taps}, strides {strides} and dilations {dilations} does not fit {shape}")
+    window = Window(fixed_taps, strides, dilations or (1,) * rank, (0,) * rank, (0,) * rank)
+    return windows.same_padded(window, shape[1:-1]) if padding == "SAME" else window
+
+
+def require_real(*operands: Value | None) -> None:
+    if plain := [x.dtype for x in operands if x and not is_float(x.dtype)]:
+        raise UnsupportedError(f"operands of {plain[0]} that have no scale")
+
+
+def _convolve(
+    x: Value, weights: Value, bias: Value | None, padding: Padding, strides: Integers, dilations: Integers
+) -> Value:
+    require_real(x, weights, bias)
+    window = window_over(x.shape, padding, weights.shape[:-2], strides, dilations)
+    channels, depth = compose.fixed((x.shape[-1], weights.shape[-2]))
+    return windows.conv(x, weights, window, channels // depth, bias)
+
+
+@imports("CONV_2D")
+def conv(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    padding: Padding,
+    stride_h: int,
+    stride_w: int,
+    dilation_h_factor: int,
+    dilation_w_factor: int,
+) -> Value:
+    weights = compose.transpose(weights, (1, 2, 3, 0))
+    return _convolve(x, weights, bias, padding, (stride_h, stride_w), (dilation_h_factor, dilation_w_factor))
+
+
+@imports("DEPTHWISE_CONV_2D", ignores=("depth_multiplier",))
+def depthwise_conv(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    padding: Padding,
+    stride_h: int,
+    stride_w: int,
+    dilation_h_factor: int,
+    dilation_w_factor: int,
+) -> Value:
+    """The multiplier follows from the shapes; the option is often wrong."""
+    weights = compose.transpose(weights, (1, 2, 0, 3))
+    return _convolve(x, weights, bias, padding, (stride_h, stride_w), (dilation_h_factor, dilation_w_factor))
+
+
+def conv_transpose_to(shape: Shape, x: Value, weights: Value, bias: Value | None, window: Window) -> Value:
+    """The transpose of the convolution by `window` of a tensor of that shape."""
+    require_real(x, weights, bias)
+    extents = windows.transposed_extents(window, x.shape[1:-1])
+    after = tuple(full - size - before for full, size, before in zip(extents, shape[1:-1], window.before, strict=True))
+    return windows.conv_transpose(x, weights, replace(window, after=after), bias=bias)
+
+
+@imports("TRANSPOSE_CONV")
+def transpose_conv(
+    shape: Value, weights: Value, x: Value, bias: Value | None = None, *, padding: Padding, stride_h: int, stride_w: int
+) -> Value:
+    sizes, weights = compose.sizes(shape), compose.transpose(weights, (1, 2, 3, 0))
+    window = window_over(sizes, padding, weights.shape[:2], (stride_h, stride_w))
+    return conv_transpose_to(sizes, x, weights, bias, window)
+
+
+@imports("Convolution2DTransposeBias", custom=True)
+def transpose_conv_with_bias(x: Value, weights: Value, bias: Value, *, custom_options: bytes) -> Value:
+    """MediaPipe's. Its options are a C structure: the padding (1 is SAME, 2 VALID), then the strides."""
+    if len(custom_options) < 12 or (fields := struct.unpack_from("<3i", custom_options))[0] not in (1, 2):
+        raise ModelError(f"its options are {custom_options[:12]!r}")
+    weights, same, strides = compose.transpose(weights, (1, 2, 3, 0)), fields[0] == 1, (fields[2], fields[1])
+    require_real(x, weights, bias)
+    window = window_over(x.shape, "VALID", weights.shape[:2], strides)
+    if same:
+        axes = zip(window.taps, compose.fixed(x.shape[1:3]), strides, strict=True)
+        before, after = windows.halves(tuple(max(taps - (size - 1) % stride - 1, 0) for taps, size, stride in axes))
+        window = replace(window, before=before, after=after)
+    return windows.conv_transpose(x, weights, window, bias=bias)
+
+
+@imports("MAX_POOL_2D")
+def max_pool(
+    x: Value, *, padding: Padding, stride_h: int, stride_w: int, filter_height: int, filter_width: int
+) -> Value:
+    return windows.max_pool(x, window_over(x.shape, padding, (filter_height, filter_width), (stride_h, stride_w)))
+
+
+@imports("AVERAGE_POOL_2D")
+def average_pool(
+    x: Value, *, padding: Padding, stride_h: int, stride_w: int, filter_height: int, filter_width: int
+) -> Value:
+    require_real(x)
+    window = window_over(x.shape, padding, (filter_height, filter_width), (stride_h, stride_w))
+    if window.taps == x.shape[1:3] and not window.is_padded:
+        return compose.mean(x, (1, 2))
+    return windows.average_pool(x, window)
+
+
+@imports("L2_POOL_2D")
+def l2_pool(
+    x: Value, *, padding: Padding, stride_h: int, stride_w: int, filter_height: int, filter_width: int
+) -> Value:
+    require_real(x)
+    window = window_over(x.shape, padding, (filter_height, filter_width), (stride_h, stride_w))
+    wide = compose.widened(x)
+    return compose.sqrt(windows.average_pool(wide * wide, window))
+
+
+@imports("FULLY_CONNECTED")
+def fully_connected(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    weights_format: Literal["DEFAULT"] = "DEFAULT",
+    keep_num_dims: bool = False,
+) -> Value:
+    require_real(x, weights, bias)
+    rows = x if keep_num_dims else compose.reshape(x, (-1, weights.shape[-1]))
+    result = compose.matmul(compose.widened(rows), compose.transpose(compose.widened(weights), (1, 0)))
+    return result if bias is None else result + compose.reshape(compose.widened(bias), result.shape[-1:])

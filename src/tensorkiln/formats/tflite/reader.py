@@ -1,0 +1,274 @@
+"""Reads a TFLite or Circle file into a program of unresolved operators.
+
+Handles of variables are resolved here, and never become values: an operator with subgraphs takes the variables that
+they use as further operands, and gives them back as further results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.formats.tflite import state
+from tensorkiln.formats.tflite.calls import ACTIVATIONS, Call
+from tensorkiln.formats.tflite.flatbuffer import File, flexible_options, item, numbers, text
+from tensorkiln.formats.tflite.table import TfliteImporter, importers
+from tensorkiln.formats.tflite.tensors import Tensor, read_tensors
+from tensorkiln.ir.graph import Graph, Node, Origin, Value
+from tensorkiln.ir.program import Program
+from tensorkiln.ir.types import UnknownType
+from tensorkiln.ops.unresolved import Closure, Unresolved
+
+_ABSENT = -1
+_DEEPEST_NESTING = 16
+_ACTIVATION = "fused_activation_function"
+_KERNEL_HINTS = ("asymmetric_quantize_inputs", "quantized_bias_type", "pot_scale_int16")
+"""Options that choose among ways to approximate the same real result."""
+
+
+def read_tflite(data: memoryview, name: str, signature: str | None = None) -> Program:
+    file = File(data, name)
+    scope = _Scope(file, (_signature_subgraph(file, signature),))
+    inputs, outputs = scope.declared(scope.stored.inputs), scope.declared(scope.stored.outputs)
+    if not outputs:
+        raise ModelError(f"{name} is damaged: it has no outputs")
+    if gaps := [port.gap or f"handles ({port.name!r})" for port in inputs + outputs if port.gap or port.is_handle]:
+        raise UnsupportedError(f"inputs or outputs that are {', '.join(gaps)}")
+    scope.graph.set_outputs(scope.read())
+    for variable, fetched in scope.fetched.items():
+        state.keep(scope.graph, variable, fetched, scope.variables[variable])
+    values = {tensor.name: value for tensor, value in scope.values.items()}
+    return Program(scope.graph, [tensor.port() for tensor in inputs], [tensor.port() for tensor in outputs], values)
+
+
+def _signature_subgraph(file: File, signature: str | None) -> int:
+    if signature is None:
+        return 0
+    known: dict[str, int] = {text(entry.signatureKey): entry.subgraphIndex for entry in file.model.signatureDefs or ()}
+    if not isinstance(signature, str) or signature not in known:
+        raise ModelError(f"signature= names {signature!r}, but the model has {', '.join(map(repr, known)) or 'none'}")
+    return known[signature]
+
+
+@dataclass
+class _Scope:
+    """One use of a subgraph. `path` holds the indices of the subgraphs that lead to it, and last its own."""
+
+    file: File
+    path: tuple[int, ...]
+    graph: Graph = field(default_factory=Graph)
+
+    def __post_init__(self) -> None:
+        if len(self.path) > _DEEPEST_NESTING or self.path[-1] in self.path[:-1]:
+            raise ModelError(f"subgraphs are nested more than {_DEEPEST_NESTING} deep, or are recursive")
+        self.stored = item(self.file.model.subgraphs, self.path[-1], "subgraph")
+        self.tensors = read_tensors(self.file, self.stored)
+        self.values: dict[Tensor, Value] = {}
+        self.handles: dict[Tensor, str] = {}
+        self.variables: dict[str, Value] = {}
+        """The latest value of each variable that is used here."""
+        self.fetched: dict[str, Value] = {}
+        """The value that each variable has on entry, where that is needed."""
+        self.variable_tensors: dict[str, Tensor] = {}
+
+    def declared(self, indices: Any) -> list[Tensor]:
+        return [item(self.tensors, index, "tensor") for index in numbers(indices)]
+
+    def read(self, handles: Sequence[str] = ()) -> list[Value]:
+        """Takes the handles among the inputs, and returns the outputs that are not handles."""
+        inputs = self.declared(self.stored.inputs)
+        self.bind_handles(inputs, handles)
+        for tensor in inputs:
+            if not tensor.is_handle:
+                self.define(tensor, self.graph.add_input(UnknownType(), tensor.name))
+        for operator in self.stored.operators or ():
+            self.read_operator(operator)
+        return [self.value(tensor) for tensor in self.declared(self.stored.outputs) if not tensor.is_handle]
+
+    # Tensors and variables
+
+    def value(self, tensor: Tensor) -> Value:
+        if tensor not in self.values:
+            if tensor.is_variable:
+                return self.variable(self.variable_name(tensor), tensor)
+            if tensor.constant is not None:
+                self.values[tensor] = Value.of(tensor.constant, tensor.name)
+            elif 0 in tensor.shape or tensor.gap:  # a gap is reported by the operator that uses it
+                self.values[tensor] = Value.of(np.zeros(() if tensor.gap else tensor.shape, tensor.dtype), tensor.name)
+            else:
+                raise ModelError(f"the tensor {tensor.name!r} is used but never computed, or is used too early")
+        return self.values[tensor]
+
+    def define(self, tensor: Tensor, value: Value) -> None:
+        if tensor in self.values:
+            raise ModelError(f"the tensor {tensor.name!r} is defined twice")
+        value.name = value.name or tensor.name
+        if tensor.is_variable and value.producer:
+            self.assign(self.variable_name(tensor), tensor, value)
+        else:
+            self.values[tensor] = value
+
+    def variable_name(self, tensor: Tensor) -> str:
+        return f"{self.path[-1]}:{tensor.name}"
+
+    def variable(self, name: str, declared: Tensor) -> Value:
+        if name not in self.variables:
+            is_main = len(self.path) == 1
+            self.fetched[name] = state.fetch(self.graph, name, declared) if is_main else Value(UnknownType(), name)
+            self.assign(name, declared, self.fetched[name])
+        return self.variables[name]
+
+    def assign(self, name: str, declared: Tensor, value: Value) -> None:
+        self.variables[name], self.variable_tensors[name] = value, declared
+
+    def handles_of(self, tensors: Sequence[Tensor | None]) -> list[str]:
+        wanted = [tensor for tensor in tensors if tensor and tensor.is_handle]
+        if missing := [tensor.name for tensor in wanted if tensor not in self.handles]:
+            raise ModelError(f"the handle {missing[0]!r} is used but never made")
+        return [self.handles[tensor] for tensor in wanted]
+
+    def bind_handles(self, tensors: Sequence[Tensor], names: Sequence[str]) -> None:
+        wanted = [tensor for tensor in tensors if tensor.is_handle]
+        if len(wanted) != len(names):
+            raise ModelError(f"{len(names)} handles are given where {len(wanted)} are declared")
+        self.handles.update(zip(wanted, names, strict=True))
+
+    # Operators
+
+    def read_operator(self, operator: Any) -> None:
+        name, custom = self.file.operator_name(operator)
+        inputs = [None if at == _ABSENT else item(self.tensors, at, "tensor") for at in numbers(operator.inputs)]
+        outputs = self.declared(operator.outputs)
+        origin = Origin(name, outputs[0].name if outputs else "")
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        try:
+            if custom or not self.read_variable_operator(name, operator, inputs, outputs):
+                self.read_computation(importers().get((name, custom)), operator, origin, inputs, outputs)
+        except ModelError as error:
+            raise ModelError(f"{origin}: {error}") from None
+
+    def read_variable_operator(
+        self, name: str, operator: Any, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]
+    ) -> bool:
+        match name, inputs, outputs:
+            case "VAR_HANDLE", [], [_]:
+                options, _ = self.file.options(operator)
+                self.bind_handles(outputs, [f"{options.get('container', '')}/{options.get('shared_name', '')}"])
+            case "READ_VARIABLE", [Tensor(is_handle=True)], [Tensor(gap="", is_handle=False) as tensor]:
+                self.define(tensor, self.variable(self.handles_of(inputs)[0], tensor))
+            case "ASSIGN_VARIABLE", [Tensor(is_handle=True), Tensor(gap="", is_handle=False) as tensor], []:
+                self.assign(self.handles_of(inputs)[0], tensor, self.value(tensor))
+            case "CALL_ONCE", [], [] if len(self.path) == 1:
+                self.initialise(self.file.options(operator)[0].get("init_subgraph_index", 0))
+            case _:
+                return False
+        return True
+
+    def initialise(self, index: int) -> None:
+        """What the subgraph assigns is the first value of each state, so it is computed when the model is compiled."""
+        inner = _Scope(self.file, (*self.path, index), self.graph)
+        if inner.declared(inner.stored.inputs):
+            raise ModelError("its subgraph has inputs")
+        inner.read()
+        if early := [*inner.fetched, *(inner.variables.keys() & self.variables.keys())]:
+            raise UnsupportedError(f"the variable {early[0]!r} is used before CALL_ONCE has assigned it")
+        for name, initial in inner.variables.items():
+            self.fetched[name] = state.fetch_initialised(self.graph, name, initial)
+            self.assign(name, inner.variable_tensors[name], self.fetched[name])
+
+    def read_computation(
+        self,
+        importer: TfliteImporter | None,
+        operator: Any,
+        origin: Origin,
+        inputs: Sequence[Tensor | None],
+        outputs: Sequence[Tensor],
+    ) -> None:
+        handles, results = self.handles_of(inputs), [tensor for tensor in outputs if not tensor.is_handle]
+        inputs = [tensor for tensor in inputs if not (tensor and tensor.is_handle)]
+        operands = [tensor and self.value(tensor) for tensor in inputs]
+        gaps = [tensor.gap for tensor in (*inputs, *outputs) if tensor and tensor.gap]
+        if importer is None:
+            gaps.append("the custom operator" if self.file.operator_name(operator)[1] else "the operator")
+            self.handles |= {tensor: tensor.name for tensor in outputs if tensor.is_handle}
+            self.add(Unresolved(origin.operator, tuple, (), {}, tuple(gaps)), operands, results, origin)
+            return
+        options = self.options(importer, operator, inputs, results)
+        activation = "NONE" if _ACTIVATION in importer.signature.parameters else options.pop(_ACTIVATION, "NONE")
+        variables = self.read_subgraphs(options, handles, outputs)
+        operands += [self.variables[name] for name in variables]
+        gaps += importer.gaps(options) + ([] if activation in ACTIVATIONS else [f"{_ACTIVATION}={activation!r}"])
+        given = tuple(operand is not None for operand in operands)
+        if not gaps:
+            importer.check_call(given, options)
+        named = dict(zip(importer.operand_names, inputs, strict=False))
+        updated = [tensor for name in importer.updates if (tensor := named.get(name))]
+        call = Call(importer, inputs, [*results, *updated], activation)
+        unresolved = Unresolved(origin.operator, call, given, options, tuple(gaps))
+        further = self.add(unresolved, operands, results, origin, len(updated) + len(variables))
+        for tensor, value in zip(updated, further, strict=False):
+            if tensor.is_variable and tensor not in self.values:
+                self.assign(self.variable_name(tensor), tensor, value)
+        self.variables.update(zip(variables, further[len(updated) :], strict=True))
+
+    def add(
+        self,
+        operator: Unresolved,
+        operands: Sequence[Value | None],
+        results: Sequence[Tensor],
+        origin: Origin,
+        further: int = 0,
+    ) -> Sequence[Value]:
+        """Returns the `further` results, which are not tensors of the file."""
+        types = [UnknownType()] * (len(results) + further)
+        node = self.graph.insert(Node(operator, filter(None, operands), types, (origin,)))
+        for tensor, value in zip(results, node.outputs, strict=False):
+            self.define(tensor, value)
+        return node.outputs[len(results) :]
+
+    def options(
+        self, importer: TfliteImporter, operator: Any, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]
+    ) -> dict[str, Any]:
+        parameters, encoded = importer.signature.parameters, self.file.custom_options(operator)
+        options, defaults = self.file.options(operator)
+        if self.file.operator_name(operator)[1]:
+            options, defaults = {} if "custom_options" in parameters else flexible_options(encoded), {}
+        options = {
+            name: option
+            for name, option in options.items()
+            if name.removesuffix("_index") in parameters
+            or not (option == defaults.get(name) or name in (*_KERNEL_HINTS, *importer.ignores))
+        }
+        extras = {
+            "input_tensors": tuple(inputs),
+            "output_tensors": tuple(outputs),
+            "output_count": len(outputs),
+            "intermediates": tuple(self.declared(operator.intermediates)),
+            "custom_options": encoded,
+        }
+        return options | {name: extra for name, extra in extras.items() if name in parameters}
+
+    def read_subgraphs(self, options: dict[str, Any], handles: Sequence[str], outputs: Sequence[Tensor]) -> list[str]:
+        """Puts closures in place of the indices. Returns the variables that each takes and gives after the rest."""
+        keys = [key for key in options if key.endswith("_subgraph_index")]
+        scopes = {key.removesuffix("_index"): _Scope(self.file, (*self.path, options.pop(key))) for key in keys}
+        results = {key: inner.read(handles) for key, inner in scopes.items()}
+        variables = {name: tensor for inner in scopes.values() for name, tensor in inner.variable_tensors.items()}
+        passed_on = {tuple(inner.handles_of(inner.declared(inner.stored.outputs))) for inner in scopes.values()} - {()}
+        if len(passed_on) > 1 or ("body_subgraph" in scopes and passed_on - {tuple(handles)}):
+            raise UnsupportedError("a handle that names one variable or another, as a branch or a loop decides")
+        self.bind_handles(outputs, next(iter(passed_on), ()))
+        for key, inner in scopes.items():
+            for name, tensor in variables.items():
+                self.variable(name, tensor)
+                inner.graph.inputs.append(inner.fetched.setdefault(name, Value(UnknownType(), name)))
+                inner.fetched[name].graph = inner.graph
+                results[key].append(inner.variables.get(name, inner.fetched[name]))
+            inner.graph.set_outputs(results[key])
+            options[key] = Closure(inner.graph)
+        return list(variables)
