@@ -17,7 +17,7 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.tflite.table import TfliteImporter
 from tensorkiln.formats.tflite.tensors import Quantization, Tensor
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.types import FLOAT32, INT32, INT64, is_float, is_integer
+from tensorkiln.ir.types import FLOAT32, INT8, INT32, INT64, UINT8, is_float, is_integer
 
 Activation = Literal["NONE", "RELU", "RELU_N1_TO_1", "RELU6", "TANH"]
 ACTIVATIONS: Mapping[str, Callable[[Value], Value]] = {
@@ -36,6 +36,13 @@ def dequantized(x: Value, quantization: Quantization) -> Value:
 def quantized(x: Value, quantization: Quantization) -> Value:
     scale, zero_point = compose.tensor(quantization.scale), compose.tensor(quantization.zero_point)
     return compose.quantize(compose.widened(x), scale, zero_point)
+
+
+def as_hybrid_weights(weights: Value, quantization: Quantization) -> tuple[Value, Quantization]:
+    """Old files declare as uint8 the symmetric int8 weights of an operator on floats."""
+    if weights.dtype != UINT8 or quantization.zero_point.any():
+        return weights, quantization
+    return compose.bitcast(weights, INT8), Quantization(quantization.scale, np.zeros((), INT8))
 
 
 def _dequantized_bias(bias: Value, x: Quantization, weights: Quantization) -> Value:
@@ -68,6 +75,9 @@ class Call:
         ]
         names = self.importer.operand_names[: len(real)]
         known = {name: tensor.quantization for name, tensor in zip(names, self.inputs, strict=False) if tensor}
+        for position, (name, stored) in enumerate(zip(names, operands, strict=False)):
+            if name.endswith("weights") and stored and (own := known[name]) and not known.get("x", True):
+                real[position] = dequantized(*as_hybrid_weights(stored, own))
         if "bias" in known and (bias := real[position := names.index("bias")]) and is_integer(bias.dtype):
             if (x := known.get("x")) and (weights := known.get("weights")):
                 real[position] = _dequantized_bias(bias, x, weights)

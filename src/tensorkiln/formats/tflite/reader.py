@@ -206,7 +206,7 @@ class _Scope:
         given = tuple(operand is not None for operand in operands)
         if not gaps:
             importer.check_call(given, options)
-        named = dict(zip(importer.operand_names, inputs, strict=False))
+        named = dict([*enumerate(inputs), *zip(importer.operand_names, inputs, strict=False)])
         updated = [tensor for name in importer.updates if (tensor := named.get(name))]
         call = Call(importer, inputs, [*results, *updated], activation)
         unresolved = Unresolved(origin.operator, call, given, options, tuple(gaps))

@@ -25,7 +25,7 @@ from tensorkiln.formats.importer import Function, Importer, import_modules
 @dataclass(frozen=True)
 class TfliteImporter(Importer):
     raw: bool
-    updates: tuple[str, ...]
+    updates: tuple[str | int, ...]
     ignores: tuple[str, ...]
 
     @functools.cached_property
@@ -38,14 +38,18 @@ _importers: dict[tuple[str, bool], TfliteImporter] = {}
 
 
 def imports(
-    *names: str, custom: bool = False, raw: bool = False, updates: tuple[str, ...] = (), ignores: tuple[str, ...] = ()
+    *names: str,
+    custom: bool = False,
+    raw: bool = False,
+    updates: tuple[str | int, ...] = (),
+    ignores: tuple[str, ...] = (),
 ) -> Callable[[Function], Function]:
     """Registers an importer.
 
     Args:
         custom: the names are those of custom operators.
         raw: it takes and gives the stored integers of quantised tensors.
-        updates: the inputs that are variable tensors. It returns their new values after its outputs, in this order.
+        updates: the variable tensors among its inputs, by name or position. Their new values follow its outputs.
         ignores: the options that do not change its result.
     """
 

@@ -1,12 +1,13 @@
 """Reshaping, joining, slicing and padding."""
 
 from tensorkiln import compose
+from tensorkiln.compose import indexing
 from tensorkiln.errors import ModelError
 from tensorkiln.formats.tflite.table import imports
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.symbols import LARGEST_EXTENT, Size
-from tensorkiln.ir.types import INT32
+from tensorkiln.ir.types import INT32, INT64
 
 
 @imports("RESHAPE")
@@ -39,6 +40,19 @@ def split(axis: Value, x: Value, *, num_splits: int, output_count: int) -> list[
     if num_splits != output_count:
         raise ModelError(f"it has {output_count} outputs for {num_splits} parts")
     return compose.split(x, along, [x.shape[along] // num_splits] * num_splits)
+
+
+@imports("GATHER")
+def gather(x: Value, indices: Value, *, axis: int = 0, batch_dims: int = 0) -> Value:
+    """The leading `batch_dims` axes are shared by the tensor and the indices."""
+    axis, shared = compose.axis_of(x, axis), batch_dims + indices.rank * (batch_dims < 0)
+    if not 0 <= shared <= min(axis, indices.rank):
+        raise ModelError(f"batch_dims is {batch_dims}, for axis {axis} and indices of rank {indices.rank}")
+    if not shared:
+        return compose.gather(x, indices, axis)
+    compose.builder().same_shape(x.shape[:shared], indices.shape[:shared], "the batches")
+    positions = compose.unsqueeze(compose.cast(indices, INT64), range(shared, axis))
+    return compose.gather(x, [*indexing.coordinates(x.shape[:axis], positions.rank), positions])
 
 
 @imports("PAD", "PADV2")

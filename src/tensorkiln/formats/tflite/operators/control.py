@@ -1,0 +1,26 @@
+"""Branches and loops. The variables that their subgraphs use follow the file's operands and results."""
+
+from tensorkiln import compose
+from tensorkiln.compose.control import Step
+from tensorkiln.compose.specialise import Subgraph
+from tensorkiln.formats.tflite.table import imports
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.symbols import LARGEST_EXTENT, Size
+
+
+@imports("IF", raw=True)
+def if_(condition: Value, *operands: Value, then_subgraph: Subgraph, else_subgraph: Subgraph) -> list[Value]:
+    return compose.branch(compose.size(condition), lambda: then_subgraph(*operands), lambda: else_subgraph(*operands))
+
+
+@imports("WHILE", raw=True)
+def while_(*initial: Value, cond_subgraph: Subgraph, body_subgraph: Subgraph) -> list[Value]:
+    def tested(values: list[Value]) -> tuple[Value, list[Value]]:
+        going, *variables = cond_subgraph(*values)
+        return going, values[: len(values) - len(variables)] + variables
+
+    def step(_: Size, carried: list[Value]) -> Step:
+        return *tested(body_subgraph(*carried)), []
+
+    going, values = tested(list(initial))
+    return compose.loop(LARGEST_EXTENT * compose.size(going), values, step)
