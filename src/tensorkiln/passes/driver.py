@@ -10,9 +10,10 @@ from tensorkiln.compose.building import Builder, builder
 from tensorkiln.ir.graph import Graph, Node, Value
 from tensorkiln.ir.operator import Operator
 from tensorkiln.ir.symbols import Size
-from tensorkiln.ir.types import Type
+from tensorkiln.ir.types import TensorType, Type
 from tensorkiln.ir.verifier import InvalidGraphError, compatible, verify
 from tensorkiln.ops.elementwise import Elementwise
+from tensorkiln.ops.movement import Reshape
 from tensorkiln.ops.sizes import Check
 
 Kind = TypeVar("Kind", bound=Operator)
@@ -123,6 +124,13 @@ def remove_if_unused(node: Node, heir: Node | None = None) -> None:
                 heir.origins = tuple(dict.fromkeys(node.origins + heir.origins))
 
 
+def _with_known_sizes(value: Value, type: Type) -> Value:
+    """A size that a check has made constant stays so, since users rely on it: only the constant 1 is repeated."""
+    pairs = zip(type.shape, value.shape, strict=True) if isinstance(type, TensorType) else ()
+    shape = tuple(known if isinstance(known, int) else size for known, size in pairs)
+    return builder().apply(Reshape(shape), value)[0] if shape and shape != value.shape else value
+
+
 @dataclass(frozen=True)
 class RulePass:
     """Rewrites until no rule matches, or with `once`, visits each of the graph's own nodes one time, in order."""
@@ -157,6 +165,7 @@ class RulePass:
             if replacement is not None:
                 if not compatible(replacement.type, node.output.type):
                     raise InvalidGraphError(f"{rule.function.__name__} turns {node.output} into {replacement}")
+                replacement = _with_known_sizes(replacement, node.output.type)
                 if trace:
                     trace.rewrites.append((rule.function.__name__, node.describe()))
                 users = list(node.output.users)
