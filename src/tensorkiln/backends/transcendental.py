@@ -11,16 +11,23 @@ import numpy as np
 from tensorkiln.backends.numbers import Number
 from tensorkiln.ir.types import FLOAT32, INT32
 
+_Real = Callable[[float], float]
+
 
 class _Polynomial:
-    """Interpolates a function at Chebyshev points, which comes close to the best polynomial of its degree."""
+    """A least-squares fit at Chebyshev points, which comes close to the best polynomial of its degree.
 
-    def __init__(self, function: Callable[[float], float], lower: float, upper: float, degree: int) -> None:
-        self._fit = (np.vectorize(function), degree, (lower, upper))
+    `weight` says how much an error counts at each point.
+    """
+
+    def __init__(self, function: _Real, lower: float, upper: float, degree: int, weight: _Real = lambda x: 1.0) -> None:
+        self._function, self._range, self._degree, self._weight = function, (lower, upper), degree, weight
 
     @functools.cached_property
     def coefficients(self) -> list[float]:
-        series = np.polynomial.Chebyshev.interpolate(*self._fit)
+        points = np.interp(np.polynomial.chebyshev.chebpts1(8 * self._degree), (-1, 1), self._range).tolist()
+        values, weights = (list(map(function, points)) for function in (self._function, self._weight))
+        series = np.polynomial.Chebyshev.fit(points, values, self._degree, w=weights)
         return [float(term) for term in series.convert(kind=np.polynomial.Polynomial).coef]
 
     def __call__(self, x: Number) -> Number:
@@ -47,7 +54,14 @@ def _split(constant: float, bits: int, parts: int) -> list[float]:
 
 _LN2 = math.log(2)
 _TANH_SERIES_END, _ERF_SERIES_END, _ERF_END, _REDUCIBLE_ANGLE = 0.625, 1.0, 4.0, 2.0**14
+_PI = _split(math.pi, 10, 4)
+_PI[-1] += math.sin(math.pi)  # what float64 leaves out of pi, which shows close to the zeros of a sine
 _EXP = _Polynomial(lambda r: math.expm1(r) / r, -_LN2 / 2, _LN2 / 2, 5)
+_GELU_END = 6.0
+_POWER_OF_TWO = _Polynomial(lambda r: math.expm1(r * _LN2) / r, -0.5, 0.5, 4, lambda r: abs(r) + 0.02)
+_LOG2_NORMAL_TAIL = _Polynomial(
+    lambda t: math.log2(math.erfc(t / math.sqrt(2)) / 2), 0, _GELU_END, 7, lambda t: math.erfc(t / math.sqrt(2)) + 1e-3
+)
 _LOG = _Polynomial(lambda f: (math.log1p(f) - f) / f**2, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 8)
 _TANH = _Polynomial(_odd_tail(math.tanh), 0, _TANH_SERIES_END**2, 4)
 _SIN = _Polynomial(_odd_tail(math.sin), 0, (math.pi / 2) ** 2 * 1.01, 4)
@@ -68,12 +82,31 @@ def exp_in_range(x: Number) -> Number:
     return x.machine.scale(_EXP(rest).multiply_add(rest, 1), exponent)
 
 
-def exp_of_negative(x: Number) -> Number:
-    return exp_in_range(x.at_least(-110))
+def power_of_two(x: Number) -> Number:
+    """For x within 250 of zero. Shorter than `exp`, and as good where its argument is small or already rounded."""
+    exponent = x.machine.round(x, "round")
+    rest = x - exponent
+    return x.machine.scale(_POWER_OF_TWO(rest).multiply_add(rest, 1), exponent)
+
+
+def decay(x: Number) -> Number:
+    """exp(x) for x <= 0, with an error that is small beside 1."""
+    return power_of_two((x * (1 / _LN2)).at_least(-160))
+
+
+def silu(x: Number) -> Number:
+    return x / (1 + power_of_two((x * (-1 / _LN2)).at_least(-160).at_most(160)))
+
+
+def gelu(x: Number) -> Number:
+    """max(x, 0) - |x| P(Z > |x|), which keeps the negative tail's relative accuracy."""
+    magnitude = abs(x).at_most(_GELU_END)
+    tail = power_of_two(_LOG2_NORMAL_TAIL(magnitude))
+    return (-magnitude).multiply_add(tail, x.at_least(0))
 
 
 def exp(x: Number) -> Number:
-    return exp_of_negative(x.at_most(90))
+    return exp_in_range(x.at_least(-110).at_most(90))
 
 
 def log(x: Number) -> Number:
@@ -107,7 +140,7 @@ def erf(x: Number) -> Number:
 def _sine_from(x: Number, phase: float, name: str) -> Number:
     """sin(x + phase * pi), from the nearest multiple of pi."""
     turns = x.machine.round(x.multiply_add(1 / math.pi, phase), "round")
-    rest = _reduced(x, turns - phase if phase else turns, _split(math.pi, 10, 4))
+    rest = _reduced(x, turns - phase if phase else turns, _PI)
     square = rest * rest
     sine = (square * _SIN(square)).multiply_add(rest, rest)
     odd = (turns + 1.5 * 2**23).bits_as(INT32) << 31
