@@ -103,6 +103,8 @@ FUNCTIONS: Mapping[str, Function] = {
     "round": Function(np.rint, 1, _FLOATS),  # ties to even
     "erf": Function(_erf, 1, _FLOATS),
     "sigmoid": Function(_sigmoid, 1, _FLOATS),
+    "silu": Function(lambda x: x * _sigmoid(x), 1, _FLOATS),
+    "gelu": Function(lambda x: x * 0.5 * (1 + _erf(x.astype(FLOAT64) * math.sqrt(0.5))), 1, _FLOATS),
     "atan2": Function(np.arctan2, 2, _FLOATS),
     **{name: Function(getattr(np, name), 1, _FLOATS) for name in _ELEMENTARY.split()},
     "equal": Function(np.equal, 2, _ANY, gives_bool=True),
@@ -141,7 +143,10 @@ class Elementwise(Pointwise):
 
 
 def convert(x: Array, dtype: DType) -> Array:
-    """Floats become integers by truncation, saturating at 32 bits or more and wrapping below; NaN gives 0."""
+    """Floats become integers by truncation, saturating at 32 bits or more and wrapping below; NaN gives 0.
+
+    A narrow float is reached by way of float32, as in ONNX Runtime.
+    """
     if is_narrow_float(x.dtype):
         x = x.astype(FLOAT32)
     elif x.dtype.kind == "V":
@@ -151,7 +156,7 @@ def convert(x: Array, dtype: DType) -> Array:
         low, high = value_range(wide)
         inside = np.where(np.isnan(x) | (x >= float(high)), 0, np.maximum(x, low)).astype(wide)
         x = np.where(x >= float(high), wide.type(high), inside)
-    return x.astype(dtype)
+    return (x.astype(FLOAT32) if is_narrow_float(dtype) else x).astype(dtype)
 
 
 @dataclass(frozen=True)
