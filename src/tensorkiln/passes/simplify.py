@@ -1,5 +1,7 @@
 """Rules that remove work without changing a result."""
 
+import math
+
 from tensorkiln import compose
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.operator import Operator
@@ -47,18 +49,19 @@ def drop_unchanged_type(operator: Cast, x: Value) -> Value | None:
 
 @rule(Elementwise)
 def drop_neutral_operand(operator: Elementwise, *operands: Value) -> Value | None:
-    """Adding zero to a float is kept: it turns -0.0 into 0.0."""
+    """Adding zero to a float is kept, as is subtracting -0.0: both turn -0.0 into 0.0."""
     neutral = {"multiply": 1, "divide": 1, "power": 1, "subtract": 0} | ({} if is_float(result().dtype) else {"add": 0})
     if operator.function not in neutral:
         return None
     x, other = operands
     if operator.function in ("multiply", "add") and scalar(x) is not None:
         x, other = other, x
-    return x if scalar(other) == neutral[operator.function] else None
+    return x if scalar(other) == neutral[operator.function] and math.copysign(1, scalar(other)) > 0 else None
 
 
 @rule(Elementwise)
 def constant_power(operator: Elementwise, *operands: Value) -> Value | None:
+    """A power of one half differs from a root only at -0.0 and at minus infinity."""
     if operator.function != "power" or (exponent := scalar(operands[1])) is None:
         return None
     x = operands[0]
