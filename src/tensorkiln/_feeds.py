@@ -1,6 +1,6 @@
 """Checks what a caller feeds to a model against the model's inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from tensorkiln.errors import InputError
 from tensorkiln.ir.program import Port
 from tensorkiln.ir.symbols import LARGEST_EXTENT
-from tensorkiln.ir.types import STRING, Array, is_float
+from tensorkiln.ir.types import STRING, Array, DType, is_float
 
 
 def accept_feeds(ports: Sequence[Port], feeds: Mapping[str, Any]) -> list[Any]:
@@ -27,11 +27,28 @@ def accept_feeds(ports: Sequence[Port], feeds: Mapping[str, Any]) -> list[Any]:
 def _accept(port: Port, given: Any) -> Any:
     if given is None and port.kind.startswith("optional"):
         return None
-    if not port.kind.endswith("sequence"):
-        return _accept_tensor(port, given)
+    accept_item = _accept_tensor if port.key_dtype is None else _accept_map
+    if "sequence" not in port.kind:
+        return accept_item(port, given)
     if not isinstance(given, list | tuple):
-        raise InputError(f"input {port.name!r} is a {type(given).__name__}, where a list of arrays is expected")
-    return [_accept_tensor(port, item) for item in given]
+        items = "arrays" if port.key_dtype is None else "dicts"
+        raise InputError(f"input {port.name!r} is a {type(given).__name__}, where a list of {items} is expected")
+    return [accept_item(port, item) for item in given]
+
+
+def _accept_map(port: Port, given: Any) -> dict[Any, Any]:
+    if not isinstance(given, Mapping):
+        raise InputError(f"input {port.name!r} is a {type(given).__name__}, where a dict is expected")
+
+    def scalars(part: str, dtype: DType | None, items: Iterable[Any]) -> list[Any]:
+        return [_accept_tensor(Port(f"{port.name}.{part}", dtype, ()), _plain(item)).item() for item in items]
+
+    keys, values = scalars("keys", port.key_dtype, given), scalars("values", port.dtype, given.values())
+    return dict(zip(keys, values, strict=True))
+
+
+def _plain(item: Any) -> Any:
+    return item.item() if isinstance(item, np.generic) else item
 
 
 def _accept_tensor(port: Port, given: Any) -> Array:

@@ -14,7 +14,7 @@ from tensorkiln.compose.specialise import specialise
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.ir.interpreter import BrokenGuardError
 from tensorkiln.ir.program import Port, Program
-from tensorkiln.ir.types import Array, TensorType, Type
+from tensorkiln.ir.types import Array, MapType, TensorType, Type
 
 _MOST_VARIANTS = 8
 
@@ -122,6 +122,8 @@ class Model:
 
 def _computed_port(declared: Port, type: Type) -> Port:
     """What is computed is trusted over what the file declares, which only lends its names to open sizes."""
+    if isinstance(type, MapType):
+        return Port(declared.name, type.dtype, (), "sequence map" if type.is_listed else "map", type.key_dtype)
     if not isinstance(type, TensorType):
         return declared
     names = declared.shape if declared.shape and len(declared.shape) == type.rank else (0,) * type.rank

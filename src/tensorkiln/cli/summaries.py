@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorkiln.cli.files import stored_dtype
 from tensorkiln.ir.program import Port
-from tensorkiln.ir.types import STRING, Array, is_float, kind_of
+from tensorkiln.ir.types import Array, dtype_name, is_float, kind_of
 
 Summary = dict[str, Any]
 
@@ -17,14 +17,17 @@ _LONGEST_STRING_SHOWN = 40
 
 
 def summarise_port(port: Port) -> Summary:
-    dtype = None if port.dtype is None else "string" if port.dtype == STRING else port.dtype.name
-    summary = {"name": port.name, "dtype": dtype, "shape": port.shape}
+    summary = {"name": port.name, "dtype": None if port.dtype is None else dtype_name(port.dtype), "shape": port.shape}
+    if port.key_dtype is not None:
+        summary["key_dtype"] = dtype_name(port.key_dtype)
     return summary if port.kind == "tensor" else summary | {"kind": port.kind}
 
 
 def type_text(summary: Mapping[str, Any]) -> str:
     sizes = "..." if summary["shape"] is None else ", ".join(map(str, summary["shape"]))
     text = f"{summary['dtype'] or 'unknown'}[{sizes}]"
+    if "key_dtype" in summary:
+        text = f"{summary['key_dtype']}, {summary['dtype']}"
     return f"{summary['kind']}<{text}>" if "kind" in summary else text
 
 

@@ -14,7 +14,7 @@ from tensorkiln.ir.graph import Graph, Node, Value
 from tensorkiln.ir.interpreter import Bindings
 from tensorkiln.ir.program import Port, Program
 from tensorkiln.ir.symbols import Size, Symbol
-from tensorkiln.ir.types import Array, OptionalType, SequenceType, TensorType, Type
+from tensorkiln.ir.types import Array, MapType, OptionalType, SequenceType, TensorType, Type
 from tensorkiln.ops.unresolved import Closure, Unresolved
 
 
@@ -106,7 +106,9 @@ def _input_types(ports: Sequence[Port], arrays: Sequence[Any] | None) -> tuple[l
     for port, array in zip(ports, arrays or [None] * len(ports), strict=True):
         assert port.dtype is not None
         rank = None if port.shape is None else len(port.shape)
-        if port.kind == "sequence":
+        if port.key_dtype is not None:
+            types.append(MapType(port.key_dtype, port.dtype, is_listed=port.kind == "sequence map"))
+        elif port.kind == "sequence":
             types.append(SequenceType(port.dtype, rank))
         elif port.kind != "tensor":
             types.append(OptionalType(port.dtype, rank, holds_sequence=port.kind == "optional sequence"))

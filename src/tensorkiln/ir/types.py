@@ -30,6 +30,10 @@ def kind_of(dtype: DType) -> Kind:
     return "signed" if dtype.name.startswith("int") else "unsigned" if dtype.name.startswith("uint") else "float"
 
 
+def dtype_name(dtype: DType) -> str:
+    return "string" if dtype == STRING else dtype.name
+
+
 def is_float(dtype: DType) -> bool:
     return kind_of(dtype) == "float"
 
@@ -70,7 +74,7 @@ class TensorType:
         return TensorType(self.dtype, shape)
 
     def __str__(self) -> str:
-        return f"{'string' if self.dtype == STRING else self.dtype.name}[{', '.join(map(str, self.shape))}]"
+        return f"{dtype_name(self.dtype)}[{', '.join(map(str, self.shape))}]"
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,19 @@ class OptionalType:
 
 
 @dataclass(frozen=True)
+class MapType:
+    """A dict whose keys and values are Python's numbers or strings, or a list of such dicts."""
+
+    key_dtype: DType
+    dtype: DType
+    is_listed: bool = False
+
+    def __str__(self) -> str:
+        text = f"map<{dtype_name(self.key_dtype)}, {dtype_name(self.dtype)}>"
+        return f"sequence<{text}>" if self.is_listed else text
+
+
+@dataclass(frozen=True)
 class UnknownType:
     """The type of what an unresolved operator gives."""
 
@@ -104,4 +121,4 @@ class UnknownType:
         return "unknown"
 
 
-Type: TypeAlias = TensorType | SequenceType | OptionalType | UnknownType
+Type: TypeAlias = TensorType | SequenceType | OptionalType | MapType | UnknownType

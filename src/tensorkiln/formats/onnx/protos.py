@@ -65,6 +65,11 @@ def read_port(name: str, type: onnx.TypeProto) -> Port:
         wrappers.append(field.removesuffix("_type"))
         type = getattr(type, field).elem_type
     kind: Any = " ".join(wrappers) or "tensor"
+    if field == "map_type" and kind in ("tensor", "sequence"):
+        values = read_port(name, type.map_type.value_type)
+        if values.kind != "tensor":
+            raise UnsupportedError(f"{name!r} is a map whose values are of the kind {values.kind}")
+        return Port(name, values.dtype, (), "sequence map" if wrappers else "map", dtype_of(type.map_type.key_type))
     if field != "tensor_type" or not type.tensor_type.elem_type:
         return Port(name, None, None, kind)
     if kind not in ("tensor", "sequence", "optional", "optional sequence"):
