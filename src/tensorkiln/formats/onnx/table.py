@@ -2,8 +2,8 @@
 
 An importer's signature is its operator's: inputs are positional, with None for one left out, and attributes
 are keywords. A parameter that is both serves an attribute that a later opset made an input. An attribute that
-is not in the signature, or whose value is not in its `Literal`, is a gap. The keywords `opset` and
-`output_count` are filled in by the reader.
+is not in the signature, or whose value is not in its `Literal`, is a gap; one of another type than its
+annotation is a `ModelError`. The keywords `opset` and `output_count` are filled in by the reader.
 """
 
 from __future__ import annotations
@@ -12,15 +12,20 @@ import functools
 import importlib
 import inspect
 import pkgutil
+import reprlib
+import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+from tensorkiln.compose.specialise import Subgraph
 from tensorkiln.errors import ModelError
+from tensorkiln.ops.unresolved import Closure
 
 MACHINE_LEARNING, MICROSOFT = "ai.onnx.ml", "com.microsoft"
 NEWEST_OPSETS = {"": 29, MACHINE_LEARNING: 5}
+_READ_AS: dict[Any, Any] = {float: float | int, Subgraph: Closure}
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,12 +39,19 @@ class Importer:
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.function, eval_str=True)
 
+    def choices(self, name: str) -> tuple[Any, ...]:
+        """The only values that an attribute may have, if it is restricted."""
+        return _choices(self.signature.parameters[name].annotation)
+
+    def fits(self, name: str, attribute: Any) -> bool:
+        return _fits(attribute, self.signature.parameters[name].annotation)
+
     def gaps(self, attributes: Mapping[str, Any]) -> list[str]:
         found = []
         for name, attribute in attributes.items():
             if name not in self.signature.parameters:
                 found.append(f"the attribute {name}")
-            elif (allowed := _choices(self.signature.parameters[name].annotation)) and attribute not in allowed:
+            elif (allowed := self.choices(name)) and self.fits(name, attribute) and attribute not in allowed:
                 found.append(f"{name}={attribute!r}")
         return found
 
@@ -55,6 +67,8 @@ class Importer:
             optional = parameter.default is None or type(None) in typing.get_args(parameter.annotation)
             if argument is None and not optional:
                 raise ModelError(f"its input {name!r} is missing")
+            if name in attributes and not self.fits(name, argument):
+                raise ModelError(f"its attribute {name!r} has the wrong type: {reprlib.repr(argument)}")
 
 
 def _choices(annotation: Any) -> tuple[Any, ...]:
@@ -63,6 +77,18 @@ def _choices(annotation: Any) -> tuple[Any, ...]:
     if typing.get_origin(annotation) is typing.Union:
         return tuple(choice for member in typing.get_args(annotation) for choice in _choices(member))
     return ()
+
+
+def _fits(attribute: Any, annotation: Any) -> bool:
+    """An integer may stand for a float. A file's lists are of one type, so the first element speaks for all."""
+    origin, members = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Literal:
+        return any(isinstance(attribute, type(choice)) for choice in members)
+    if origin in (typing.Union, types.UnionType):
+        return any(_fits(attribute, member) for member in members)
+    if origin in (tuple, Sequence):
+        return isinstance(attribute, tuple) and all(_fits(item, members[0]) for item in attribute[:1])
+    return isinstance(attribute, _READ_AS.get(annotation, origin or annotation))
 
 
 _importers: dict[tuple[str, str], list[Importer]] = {}

@@ -1,0 +1,82 @@
+#!/usr/bin/env python3
+"""Writes docs/operators.md from the table of ONNX importers."""
+
+import textwrap
+from pathlib import Path
+
+import onnx.defs
+
+from tensorkiln.formats.onnx.table import NEWEST_OPSETS, importers
+
+PAGE = Path(__file__).parents[1] / "docs/operators.md"
+OLDEST_OPSETS = {"": 7}
+DECODED_IN_PYTHON = {"ImageDecoder"}
+
+INTRODUCTION = """\
+# ONNX operators
+
+`scripts/document_operators.py` writes this page from the importer's table. [Differences](differences.md) lists where
+answers differ from ONNX Runtime's, and what is refused for other reasons than an attribute's value.
+
+Each operator has the meaning that it has in the model's own opset. Numbers after a name are the opsets at which
+separate importers take over. Functions that a model defines are inlined.
+
+On the CPU backend, a node that takes or gives strings, complex numbers, sequences, optionals or maps runs in NumPy.
+The operators marked † always do. `model.fallbacks` names those of a loaded model.
+"""
+
+
+def paragraph(text):
+    return textwrap.fill(text, 120).replace("~", " ") + "\n"
+
+
+def schemas(domain):
+    return {schema.name: schema for schema in onnx.defs.get_all_schemas() if schema.domain == domain}
+
+
+def always_falls_back(schema):
+    def may_be_numbers(parameter):
+        return any(type.startswith("tensor(") and type != "tensor(string)" for type in parameter.types)
+
+    return schema.name in DECODED_IN_PYTHON or not all(map(may_be_numbers, (*schema.inputs, *schema.outputs)))
+
+
+def entry(name, versions, schema):
+    opsets = f"~({',~'.join(map(str, sorted(importer.since for importer in versions)))})" if len(versions) > 1 else ""
+    return name + ("†" if schema and always_falls_back(schema) else "") + opsets
+
+
+def restrictions(operators):
+    """Table rows, each for all operators that restrict an attribute alike. Flags are left out."""
+    groups = {}
+    for name, versions in operators.items():
+        for importer in versions:
+            for attribute in importer.signature.parameters:
+                if (choices := importer.choices(attribute)) and set(choices) != {0, 1}:
+                    values = ", ".join(f"`{choice}`" if choice != "" else "empty" for choice in choices)
+                    groups.setdefault((attribute, values), {})[name] = None
+    return [f"| {', '.join(names)} | `{attribute}` | {values} |" for (attribute, values), names in groups.items()]
+
+
+def section(domain):
+    operators = {name: versions for (own, name), versions in sorted(importers().items()) if own == domain}
+    standard = schemas(domain)
+    missing = sorted(standard.keys() - operators.keys())
+    summary = f"{len(operators)} operator{'s' * (len(operators) > 1)}"
+    if domain in NEWEST_OPSETS:
+        summary += f", in opsets {OLDEST_OPSETS.get(domain, 1)} to {NEWEST_OPSETS[domain]}"
+    if standard:
+        summary += f". Missing: {', '.join(missing) or 'none'}"
+    entries = ", ".join(entry(name, versions, standard.get(name)) for name, versions in operators.items())
+    parts = [f"## {domain or 'ai.onnx'}\n", paragraph(summary + "."), paragraph(entries)]
+    if rows := restrictions(operators):
+        parts.append("\n".join(["| Operators | Attribute | Supported values |", "|---|---|---|", *rows, ""]))
+    return "\n".join(parts)
+
+
+def page():
+    return "\n".join([INTRODUCTION, *map(section, sorted({domain for domain, _ in importers()}))])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
