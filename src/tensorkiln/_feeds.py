@@ -1,5 +1,6 @@
 """Checks what a caller feeds to a model against the model's inputs."""
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,31 @@ from tensorkiln.errors import InputError
 from tensorkiln.ir.program import Port
 from tensorkiln.ir.symbols import LARGEST_EXTENT
 from tensorkiln.ir.types import STRING, Array, DType, is_float
+
+_MOST_REMEMBERED_FORMS = 256
+
+
+class Intake:
+    """Remembers the types and shapes that it has let through unchanged, since checking takes microseconds."""
+
+    def __init__(self, ports: Sequence[Port]) -> None:
+        self._ports, self._names = ports, [port.name for port in ports]
+        self._passed: set[tuple[Any, ...]] = set()
+
+    def accept(self, feeds: Mapping[str, Any]) -> list[Any]:
+        try:
+            arrays = [feeds[name] for name in self._names]
+            form = (type(feeds), len(feeds), *[(type(array), array.dtype, array.shape) for array in arrays])
+            if form in self._passed:
+                return arrays
+        except (AttributeError, LookupError, TypeError, ValueError):
+            return accept_feeds(self._ports, feeds)
+        accepted = accept_feeds(self._ports, feeds)
+        if all(map(operator.is_, accepted, arrays)) and len(feeds) == len(arrays):
+            if len(self._passed) >= _MOST_REMEMBERED_FORMS:
+                self._passed.clear()
+            self._passed.add(form)
+        return accepted
 
 
 def accept_feeds(ports: Sequence[Port], feeds: Mapping[str, Any]) -> list[Any]:

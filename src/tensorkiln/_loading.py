@@ -34,7 +34,7 @@ def load(
         backend: "cpu" for machine code, or "reference" for NumPy.
         threads: by default, the CPUs that this process may use.
         shapes: fixes the open dimensions of inputs, by name.
-        precision: "f32".
+        precision: "f32", or "bf16" to multiply in bfloat16 where the CPU can, with float32 sums.
         target: the instruction set, such as "avx2"; by default, this CPU's.
         outputs: any tensors of the model, by their names in the file, in place of its own outputs.
     """
@@ -45,14 +45,14 @@ def load(
 def choose_backend(name: str, threads: int | None, precision: str, target: str | None) -> Backend:
     if threads is not None and (not hasattr(threads, "__index__") or threads < 1):
         raise UnsupportedError(f"threads={threads!r}: it must be a positive integer")
-    if precision != "f32":
-        raise UnsupportedError(f"precision={precision!r}: it must be 'f32'")
+    if precision not in ("f32", "bf16"):
+        raise UnsupportedError(f"precision={precision!r}: it must be 'f32' or 'bf16'")
     if name == "reference":
         return ReferenceBackend()
     if name == "cpu":
         from tensorkiln.backends.cpu.backend import CpuBackend  # loads LLVM
 
-        return CpuBackend(target, None if threads is None else operator.index(threads))
+        return CpuBackend(target, None if threads is None else operator.index(threads), precision)
     raise UnsupportedError(f"backend={name!r}: it must be 'cpu' or 'reference'")
 
 

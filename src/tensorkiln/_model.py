@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tensorkiln._feeds import accept_feeds
+from tensorkiln._feeds import Intake
 from tensorkiln.backends import Backend, Executable
 from tensorkiln.compose.examples import NeedsExampleError
 from tensorkiln.compose.specialise import specialise
@@ -39,6 +39,7 @@ class Model:
 
     def __init__(self, program: Program, backend: Backend) -> None:
         self._program, self._backend = program, backend
+        self._intake = Intake(program.inputs)
         self._outputs = tuple(program.outputs)
         self._output_names = [port.name for port in program.outputs]
         self._variants: tuple[_Variant, ...] = ()
@@ -72,7 +73,7 @@ class Model:
 
     def run(self, feeds: Mapping[str, Any], state: State | None = None) -> dict[str, Any]:
         """The outputs by name, in the model's order. They belong to the caller; the inputs are never written to."""
-        arrays = accept_feeds(self._program.inputs, feeds)
+        arrays = self._intake.accept(feeds)
         if state is None:
             state = self._state
         elif not isinstance(state, State) or state._program is not self._program:

@@ -95,6 +95,8 @@ FORMULAS: Mapping[str, Callable[..., Number]] = {
     "floor": lambda x: x.machine.round(x, "floor"),
     "ceil": lambda x: x.machine.round(x, "ceil"),
     "sigmoid": lambda x: 1 / (1 + FORMULAS["exp"](-x)),
+    "silu": lambda x: transcendental.silu(x) if x.dtype == FLOAT32 else x * FORMULAS["sigmoid"](x),
+    "gelu": lambda x: transcendental.gelu(x) if x.dtype == FLOAT32 else x * 0.5 * (1 + FORMULAS["erf"](x * 0.5**0.5)),
     **{name: _elementary(name) for name in _ELEMENTARY.split()},
     "equal": Number.equals,
     "less": lambda a, b: a < b,
@@ -168,7 +170,12 @@ def cost_of(formula: Formula) -> int:
 
     def cost(operator: Pointwise) -> int:
         if isinstance(operator, Elementwise):
-            return 20 if operator.function in (*_ELEMENTARY.split(), "sigmoid", "power", "modulo", "remainder") else 1
+            return (
+                20
+                if operator.function
+                in (*_ELEMENTARY.split(), "sigmoid", "silu", "gelu", "power", "modulo", "remainder")
+                else 1
+            )
         return 1 if isinstance(operator, Cast | Bitcast) else 4
 
     return sum(cost(operator) for operator, _ in formula.steps)

@@ -14,7 +14,7 @@ from tensorkiln.backends.steps import Publish, Repeat, Step, buffers_of, nested
 from tensorkiln.backends.views import Buffer
 from tensorkiln.ir.layout import estimate
 
-ALIGNMENT = 64
+ALIGNMENT, HUGE_PAGE = 64, 2 << 20
 LARGEST_FIXED_BUFFER = 1 << 30  # larger ones go to slots, where an allocation that fails is reported
 _FOREVER = 1 << 62
 

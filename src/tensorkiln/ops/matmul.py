@@ -11,6 +11,8 @@ from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.ir.operator import Operator, Requirements
 from tensorkiln.ir.symbols import Size
 from tensorkiln.ir.types import (
+    BFLOAT16,
+    FLOAT32,
     FLOAT64,
     INT8,
     INT16,
@@ -31,6 +33,8 @@ def product_dtype(left: TensorType, right: TensorType, require: Requirements) ->
     """Products of bytes with bytes or with int16 are summed in int32. Other operands share the result's type."""
     if left.dtype in (INT8, UINT8) and right.dtype in (INT8, UINT8, INT16):
         return INT32
+    if (left.dtype, right.dtype) == (BFLOAT16, FLOAT32):  # for weights that have been rounded to bfloat16 too
+        return FLOAT32
     require.same_dtype(left, right)
     if not is_float(left.dtype) and not is_integer(left.dtype):
         raise UnsupportedError(f"a product of {left.dtype}")

@@ -12,6 +12,8 @@ from tensorkiln.ops.movement import Reshape
 from tensorkiln.ops.reduction import Normalize, Reduce, Softmax
 from tensorkiln.passes.driver import RulePass, absorbed, absorbed_call, produced, rule, scalar
 
+_CONSTANT_TOLERANCE = 2e-7  # a constant such as sqrt(2), rounded to float32
+
 
 def _with_scalar(x: Value, function: str) -> tuple[Value, float] | None:
     """(y, c) where x is `y function c`; for add and multiply, c may come first."""
@@ -61,6 +63,40 @@ def layer_norm(operator: Normalize, deviation: Value) -> Value | None:
     return compose.apply(Normalize(operator.axes, operator.epsilon), operands[0])
 
 
+@rule(Elementwise)
+def gelu(operator: Elementwise, *operands: Value) -> Value | None:
+    """x * 0.5 * (1 + erf(x / sqrt(2))), with the factors in any order."""
+    if operator.function != "multiply" or operands[0].dtype != FLOAT32:
+        return None
+    for gate, other in (operands, operands[::-1]):
+        gate, half = _with_scalar(gate, "multiply") or (gate, 1.0)
+        shifted = _with_scalar(gate, "add")
+        if not shifted or shifted[1] != 1 or not (argument := absorbed_call(shifted[0], "erf")):
+            continue
+        x, scale = _unscaled(argument[0])
+        factor, weight = (x, 1.0) if other is x else _unscaled(other)
+        if factor is x and math.isclose(scale, math.sqrt(0.5), rel_tol=_CONSTANT_TOLERANCE):
+            return compose.elementwise("gelu", x) * (2 * half * weight)
+    return None
+
+
+@rule(Elementwise)
+def merge_halving(operator: Elementwise, *operands: Value) -> Value | None:
+    """(x * 2) * 0.5, which `gelu` leaves where the half comes last."""
+    doubled = _with_scalar(operands[0], "multiply") if operator.function == "multiply" else None
+    is_gelu = doubled and absorbed_call(doubled[0], "gelu")
+    return doubled[0] if doubled and is_gelu and (doubled[1], scalar(operands[1])) == (2, 0.5) else None
+
+
+@rule(Elementwise)
+def silu(operator: Elementwise, *operands: Value) -> Value | None:
+    """x * sigmoid(x)."""
+    for x, gate in (operands, operands[::-1]) if operator.function == "multiply" else ():
+        if absorbed_call(gate, "sigmoid") == (x,):
+            return compose.elementwise("silu", x)
+    return None
+
+
 def _unscaled(x: Value) -> tuple[Value, float]:
     if found := _with_scalar(x, "multiply"):
         return found
@@ -99,4 +135,6 @@ def attention_by_head(operator: Attention, *inputs: Value) -> Value | None:
     return compose.apply(Reshape((*inputs[0].shape[:2], inputs[2].shape[2])), compose.apply(operator, *split))
 
 
-PATTERNS = RulePass("patterns", [root_mean_square_norm, layer_norm, attention, attention_by_head])
+PATTERNS = RulePass(
+    "patterns", [root_mean_square_norm, layer_norm, gelu, merge_halving, silu, attention, attention_by_head]
+)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from tensorkiln.backends import steps
 from tensorkiln.backends.cpu import kernels
 from tensorkiln.backends.cpu.code import module_text
 from tensorkiln.backends.cpu.executable import Compiled, CpuExecutable
 from tensorkiln.backends.cpu.fallback import fall_back
+from tensorkiln.backends.cpu.kernels.product import gains_from_bfloat16
 from tensorkiln.backends.cpu.linker import compile_object
 from tensorkiln.backends.cpu.lowering import Lowering, find_generator, is_opaque, stored_type
 from tensorkiln.backends.cpu.pool import MOST_THREADS
@@ -27,6 +30,7 @@ from tensorkiln.passes.fuse import Fuse
 from tensorkiln.passes.integer import DEQUANTIZE, INTEGER
 from tensorkiln.passes.layout import LAYOUT
 from tensorkiln.passes.patterns import PATTERNS
+from tensorkiln.passes.precision import Bfloat16Products
 from tensorkiln.passes.quantized import QUANTIZED
 from tensorkiln.passes.simplify import SIMPLIFY
 from tensorkiln.passes.weights import WEIGHTS
@@ -42,10 +46,17 @@ def _takes_epilogue(node: Node) -> bool:
 
 
 class CpuBackend:
-    def __init__(self, target: str | None = None, threads: int | None = None, *, timed: bool = False) -> None:
+    def __init__(
+        self, target: str | None = None, threads: int | None = None, precision: str = "f32", *, timed: bool = False
+    ) -> None:
         """With `timed`, the machine code also counts the cycles of each kernel."""
         self.target, self.timed = choose_target(target), timed
         self.threads = min(threads or available_cpus(), MOST_THREADS)
+        narrowing: list[Pass] = []
+        if precision == "bf16" and "avx512bf16" in self.target.features:
+            narrowing.append(Bfloat16Products(partial(gains_from_bfloat16, self.target)))
+        elif precision == "bf16":
+            warnings.warn("this CPU or target has no bfloat16 dot instruction: computing in f32", stacklevel=4)
         self.passes: Sequence[Pass] = (
             WIDEN,
             SIMPLIFY,
@@ -60,6 +71,7 @@ class CpuBackend:
             WEIGHTS,
             DECOMPOSE,
             replace(SIMPLIFY, name="simplify-decomposed"),
+            *narrowing,
             Fuse(lambda node: find_generator(node) is not None, _takes_epilogue),
         )
 

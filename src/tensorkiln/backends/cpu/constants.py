@@ -8,26 +8,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorkiln.backends.memory import aligned
+from tensorkiln.backends.memory import HUGE_PAGE, aligned
 from tensorkiln.backends.views import Buffer, View
 from tensorkiln.errors import Error
 from tensorkiln.ir.types import Array
 
-_HUGE_PAGE = 2 << 20
 _BLOCK_BYTES = 1 << 28  # address space only: a page is taken when it is first written
 
 
 def allocate_pages(size: int) -> Array:
     """Zeroed bytes on a huge-page boundary. All but the first 2 MB are huge pages, to spare the TLB."""
     try:
-        pages = mmap.mmap(-1, size + _HUGE_PAGE, access=mmap.ACCESS_COPY)
+        pages = mmap.mmap(-1, size + HUGE_PAGE, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError):
         raise Error(f"cannot allocate {size} bytes") from None
     block = np.frombuffer(pages, np.uint8)
-    start = -block.ctypes.data % _HUGE_PAGE
-    if hasattr(mmap, "MADV_HUGEPAGE") and size > _HUGE_PAGE:
+    start = -block.ctypes.data % HUGE_PAGE
+    if hasattr(mmap, "MADV_HUGEPAGE") and size > HUGE_PAGE:
         with contextlib.suppress(OSError):  # a kernel built without them
-            pages.madvise(mmap.MADV_HUGEPAGE, start + _HUGE_PAGE, size - _HUGE_PAGE)
+            pages.madvise(mmap.MADV_HUGEPAGE, start + HUGE_PAGE, size - HUGE_PAGE)
     return block[start : start + size]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from tensorkiln.backends.cpu.target import Target
 from tensorkiln.backends.cpu.vectors import Vectors
 from tensorkiln.backends.numbers import Number
-from tensorkiln.ir.types import INT8, INT16, INT32, UINT8, Array, DType
+from tensorkiln.ir.types import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, Array, DType
 
 FEWEST_LANES = 4
 _PAIR_PRODUCTS = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
@@ -32,6 +32,10 @@ class Dot:
         """The operands are words of `group` elements."""
         vectors = total.machine
         assert isinstance(vectors, Vectors)
+        if self.left == BFLOAT16:
+            type = f"<{2 * vectors.lanes} x bfloat>"
+            texts = [f"{type} " + vectors.code.value(f"bitcast {vectors.typed(x)} to {type}") for x in (left, right)]
+            return vectors.intrinsic(f"x86.avx512bf16.{self.instruction}.{32 * vectors.lanes}", FLOAT32, total, *texts)
         if self.instruction:
             return vectors.intrinsic(f"x86.avx512.{self.instruction}.{32 * vectors.lanes}", INT32, total, left, right)
         halves = vectors.with_lanes(2 * vectors.lanes)
@@ -46,6 +50,9 @@ class Dot:
             runs = np.pad(runs, [(0, 0)] * (runs.ndim - 2) + [(0, -run % self.group), (0, 0)])
         groups = runs.reshape(*batch, runs.shape[-3] * runs.shape[-2] // self.group, self.group, columns)
         return np.ascontiguousarray(groups.swapaxes(-1, -2)).view(INT32)[..., 0]
+
+
+BFLOAT16_DOT = Dot(BFLOAT16, BFLOAT16, "dpbf16ps")
 
 
 def integer_dot(target: Target, left: DType, right: DType) -> Dot | None:

@@ -8,6 +8,7 @@ that wakes late can never meet the next job with the last one's arguments.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 
 from tensorkiln.backends.cpu.code import (
@@ -26,7 +27,7 @@ from tensorkiln.backends.cpu.code import (
     typed,
 )
 from tensorkiln.backends.cpu.target import Target
-from tensorkiln.backends.memory import ALIGNMENT
+from tensorkiln.backends.memory import ALIGNMENT, HUGE_PAGE
 from tensorkiln.ir.types import INT64, UINT8
 
 LINE_WORDS = 16
@@ -42,6 +43,7 @@ EXPORTS = ("tensorkiln_worker", "tensorkiln_launch", "tensorkiln_reserve", "tens
 
 # A pause is 20 to 50 ns, so a worker sleeps 0.2 ms or so after a run, and some 3 ms into a serial step.
 _SPINS_BETWEEN_RUNS, _SPINS_WITHIN_A_RUN, _SPINS_BEFORE_YIELDING = 1 << 13, 1 << 17, 1 << 11
+_ADVISE_HUGE_PAGES = 14
 _HALF = 1 << 32
 _FLUSH_DENORMALS = {"x86_64": 0x8040, "aarch64": 1 << 24}
 
@@ -191,6 +193,10 @@ def _reserve() -> Code:
     address = Integer(code, code.value(f"ptrtoint {typed(block)} to i64"))
     for _ in code.when(equal(address, 0)):
         code.leave(0)
+    if sys.platform == "linux":
+        for _ in code.when(capacity >= 2 * HUGE_PAGE):
+            start = block + (HUGE_PAGE - address % HUGE_PAGE)
+            code.call("i32", "madvise", typed(start), typed(capacity - HUGE_PAGE), f"i32 {_ADVISE_HUGE_PAGES}")
     data = block + (ALIGNMENT - address % ALIGNMENT)
     kept = (data, (slot + SLOT_DATA).load_pointer(), (slot + SLOT_CAPACITY).load_integer())
     code.call("void", "llvm.memcpy.p0.p0.i64", *map(typed, kept), "i1 false")

@@ -33,10 +33,16 @@ _INSTRUCTIONS: dict[Primitive, tuple[str, str, str]] = {  # for floats, signed a
     "shift_right": ("", "ashr", "lshr"),
 }
 _WIDEST_SHUFFLED_STRIDE = 4
+_SHORTEST_WAITING_FORMULA = 16  # instructions
 
 
 def _is_real(dtype: DType) -> bool:
     return dtype in (FLOAT32, FLOAT64)
+
+
+def side_by_side(target: Target, cost: int) -> int:
+    """How many vectors should go through a formula at once. One alone would wait on each instruction's latency."""
+    return target.registers // 8 if cost >= _SHORTEST_WAITING_FORMULA else 1
 
 
 class Variable:
@@ -170,19 +176,26 @@ class Vectors(Machine):
             return super().round(x, direction)
         return self._overloaded("roundeven" if direction == "round" else direction, x)
 
+    def _by_halves(self, function: Callable[..., Number], *operands: Number) -> Number:
+        """For an instruction that LLVM knows only at the hardware's width."""
+        half = self.with_lanes(self.lanes // 2)
+        return half.join([function(half, *(half.part(x, place) for x in operands)) for place in range(2)])
+
     def round_to_int32(self, x: Number) -> Number:
-        if self.target.architecture == "x86_64" and 4 <= self.lanes <= self.target.lanes(FLOAT32):
-            if self.lanes == 16:
-                return self.intrinsic(
-                    "x86.avx512.mask.cvtps2dq.512", INT32, x, self.constant(0, INT32), "i16 -1", "i32 4"
-                )
-            return self.intrinsic("x86.avx.cvt.ps2dq.256" if self.lanes == 8 else "x86.sse2.cvtps2dq", INT32, x)
-        return super().round_to_int32(x)
+        if self.target.architecture != "x86_64" or self.lanes < 4:
+            return super().round_to_int32(x)
+        if self.lanes > self.target.lanes(FLOAT32):
+            return self._by_halves(Vectors.round_to_int32, x)
+        if self.lanes == 16:
+            return self.intrinsic("x86.avx512.mask.cvtps2dq.512", INT32, x, self._zeros(INT32), "i16 -1", "i32 4")
+        return self.intrinsic("x86.avx.cvt.ps2dq.256" if self.lanes == 8 else "x86.sse2.cvtps2dq", INT32, x)
 
     def scale(self, x: Number, exponent: Number) -> Number:
-        if self.lanes == 16 and "avx512f" in self.target.features:
-            return self.intrinsic("x86.avx512.mask.scalef.ps.512", FLOAT32, x, exponent, x, "i16 -1", "i32 4")
-        return super().scale(x, exponent)
+        if self.lanes < 16 or "avx512f" not in self.target.features:
+            return super().scale(x, exponent)
+        if self.lanes > 16:
+            return self._by_halves(Vectors.scale, x, exponent)
+        return self.intrinsic("x86.avx512.mask.scalef.ps.512", FLOAT32, x, exponent, x, "i16 -1", "i32 4")
 
     # Across lanes
 
@@ -190,6 +203,19 @@ class Vectors(Machine):
         """Lanes of the two vectors, numbered through both. This machine has as many lanes as are chosen."""
         order = self.constants(lanes, INT32)
         return self.emit(f"shufflevector {', '.join(map(self.typed, (first, second, order)))}", first.dtype)
+
+    def join(self, parts: Sequence[Number]) -> Number:
+        """One wide vector of a power of two of parts, which costs no instruction."""
+        if len(parts) == 1:
+            return parts[0]
+        pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+        wide = self.with_lanes(2 * self.lanes)
+        return wide.join([wide.shuffle(*pair, range(wide.lanes)) for pair in pairs])
+
+    def part(self, wide: Number, place: int) -> Number:
+        assert isinstance(wide.machine, Vectors)
+        whole = wide.machine.lanes == self.lanes
+        return wide if whole else self.shuffle(wide, wide, range(place * self.lanes, (place + 1) * self.lanes))
 
     def spread(self, x: Number) -> Number:
         """The first lane of `x` in every lane."""

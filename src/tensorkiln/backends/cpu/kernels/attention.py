@@ -136,12 +136,12 @@ class _Attention:
                         score = self._score(products[place], (*head, block + row + offset, first + start), place, count)
                         largest[place].set(largest[place].get().at_least(score))
                         vectors.store(address, score)
-            shrink = [transcendental.exp_of_negative(old - new.get()) for old, new in zip(before, largest, strict=True)]
+            shrink = [transcendental.decay(old - new.get()) for old, new in zip(before, largest, strict=True)]
             for total, factor in zip(totals, shrink, strict=True):
                 total.set(total.get() * factor)
             for row in code.loop(0, size):
                 for place, address in enumerate(self._places(scores, row, width)):
-                    power = transcendental.exp_of_negative(vectors.load(address) - largest[place].get())
+                    power = transcendental.decay(vectors.load(address) - largest[place].get())
                     totals[place].set(totals[place].get() + power)
                     vectors.store(address, power)
             for row, height in self._tiles(self.value_depth, width):

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from tensorkiln.backends.cpu.code import Condition, Index, Pointer, choose, equal, smaller
+from tensorkiln.backends.cpu.code import Index, Pointer, choose, equal, smaller
 from tensorkiln.backends.cpu.dots import FEWEST_LANES, Dot
 from tensorkiln.backends.cpu.kernel import Kernel
-from tensorkiln.backends.cpu.kernels.epilogue import Epilogue
-from tensorkiln.backends.cpu.kernels.panels import pack_panels
+from tensorkiln.backends.cpu.kernels.epilogue import Block, Epilogue, Result
+from tensorkiln.backends.cpu.kernels.panels import Prefetcher, pack_panels
 from tensorkiln.backends.cpu.kernels.tile import Operands, TileShape, choose_shape, multiply_tile, remainder_tiles
 from tensorkiln.backends.cpu.lowering import Lowering
 from tensorkiln.backends.numbers import Number
@@ -22,8 +20,9 @@ from tensorkiln.ir.operator import integers
 from tensorkiln.ir.types import Array, DType
 
 _COSTLIEST_INLINED_EPILOGUE = 16  # instructions; a longer one runs as a loop over the stored tile
-_CACHE_LINE = 64
 _TASKS_PER_THREAD = 8
+_CACHE_LINE = 64
+_MOST_STREAMING_VECTORS = 16  # with more columns, the arithmetic hides the wait for the rows
 
 
 def write_product(
@@ -102,6 +101,31 @@ class _Product:
     def _weight_bytes(self) -> int:
         return estimate(self.panels * self.depth) * self.width * self.right.dtype.itemsize
 
+    @property
+    def _is_large(self) -> bool:
+        """Whether the activations are likely to come from beyond the level-2 cache."""
+        rows = symbols.product(self.outer) * self.rows
+        row_bytes = (
+            estimate(self.left.strides[self.row_axis]) * self.left.dtype.itemsize
+            + estimate(self.columns) * self.epilogue.output.dtype.itemsize
+        )
+        return not isinstance(rows, int) or rows * row_bytes > self.kernel.target.level2_bytes * self.lowering.threads
+
+    @property
+    def _streams_left(self) -> bool:
+        stride, run = self.left.strides[self.row_axis], self.left.shape[-1]
+        if (
+            not isinstance(stride, int)
+            or not isinstance(run, int)
+            or self.panels * self.shape.vectors not in range(_MOST_STREAMING_VECTORS + 1)
+        ):
+            return False
+        return (
+            self._is_large
+            and self.depth_blocks == 1
+            and 0 < self.shape.rows * stride * self.left.dtype.itemsize <= run * _CACHE_LINE
+        )
+
     def _count_depth_blocks(self) -> int:
         extent, panel_bytes = (
             self.left.shape[self.row_axis + 1],
@@ -152,10 +176,10 @@ class _Product:
             is_last = equal(part, self.depth_blocks - 1)
             prefetch = self._prefetcher(outer, panel, part, stop - first)
 
-            def tile(row: Index, rows: int, part: Index = part, prefetch: _Prefetcher = prefetch) -> list[list[Number]]:
+            def tile(row: Index, rows: int, part: Index = part, prefetch: Prefetcher = prefetch) -> list[list[Number]]:
                 initial = self._initial(partial + (row - first) * self.width, rows, part)
                 operands = self._operands(outer, row, panel, part)
-                return multiply_tile(self.vectors, operands, initial, prefetch((row - first) // height))
+                return multiply_tile(self.vectors, operands, initial, prefetch.during((row - first) // height))
 
             for row in code.loop(first, whole, height):
                 sums = tile(row, height)
@@ -184,31 +208,14 @@ class _Product:
             right.at(*outer, 0, panel, part * (right.shape[-2] // self.depth_blocks)),
             right.strides[-2],
             self.dot,
+            self._streams_left,
         )
 
-    def _prefetcher(self, outer: Sequence[Index], panel: Index, part: Index, rows: Index) -> _Prefetcher:
-        """While a block of weights is in use, each tile fetches its share of the next block, which lies after it."""
-        buffer, row_bytes = self.right.buffer, self.width * self.right.dtype.itemsize
-        if not buffer or buffer.kind != "constant" or self._weight_bytes < self.kernel.target.level1_bytes:
-            return lambda tile: lambda step: None
-        steps = self.kernel.index(self.depth) // self.depth_blocks
-        following = self._operands(outer, 0, panel, part).right.to(np.dtype(np.uint8)) + steps * row_bytes
-        typical_tiles = -(-self.rows // self.shape.rows) if isinstance(self.rows, int) else 2
-        lines = -(-row_bytes // (_CACHE_LINE * max(typical_tiles, 1)))
-        tiles = (rows + self.shape.rows - 1) // self.shape.rows
-        advance = smaller((row_bytes + tiles - 1) // tiles, lines * _CACHE_LINE)
-
-        def for_tile(tile: Index) -> Callable[[Index], None]:
-            start = following + tile * steps * advance
-
-            def each_step(step: Index) -> None:
-                address = start + step * advance
-                for line in range(lines):
-                    (address + line * _CACHE_LINE).prefetch(2)
-
-            return each_step
-
-        return for_tile
+    def _prefetcher(self, outer: Sequence[Index], panel: Index, part: Index, rows: Index) -> Prefetcher:
+        height, steps = self.shape.rows, self.kernel.index(self.depth) // self.depth_blocks
+        block = self._operands(outer, 0, panel, part).right
+        typical_tiles = -(-self.rows // height) if isinstance(self.rows, int) else 2
+        return Prefetcher(self.kernel, self.right, block, steps, (rows + height - 1) // height, typical_tiles)
 
     def _initial(self, partial: Pointer, rows: int, part: Index) -> list[list[Number]]:
         zero = self.vectors.constant(0, self.dtype)
@@ -225,36 +232,33 @@ class _Product:
         for position, number in enumerate(number for row in sums for number in row):
             self.vectors.store(place + position * self.lanes, number)
 
-    def _columns_in(self, panel: Index) -> Index:
-        whole = self.columns % self.width == 0
-        return self.width if whole else smaller(self.kernel.index(self.columns) - panel * self.width, self.width)
+    def _panel_widths(self, panel: Index) -> Iterator[Index]:
+        """The number of columns in a panel, as a constant in each branch where it can be one."""
+        if self.columns % self.width == 0:
+            yield self.width
+            return
+        left = self.kernel.index(self.columns) - panel * self.width
+        for is_whole in self.code.cases(left >= self.width):
+            yield self.width if is_whole else self.columns % self.width if isinstance(self.columns, int) else left
 
     def _finish(self, position: Sequence[Index], panel: Index, sums: list[list[Number]]) -> None:
-        count = self._columns_in(panel)
-        inlined: Condition = self.epilogue.cost <= _COSTLIEST_INLINED_EPILOGUE
-        if not isinstance(count, int):
-            inlined &= equal(count, self.width)
-        for is_inlined in self.code.cases(inlined):
-            if not is_inlined:
+        origin = (*position, panel * self.width)
+        for count in self._panel_widths(panel):
+            is_main = isinstance(count, int) and (count == self.width or self.panels == 1)
+            if isinstance(count, int) and is_main and self.epilogue.cost <= _COSTLIEST_INLINED_EPILOGUE:
+                results = [
+                    Result((row, column), number, self.vectors.first(count - column))
+                    for row, numbers in enumerate(sums)
+                    for column, number in zip(range(0, count, self.lanes), numbers, strict=False)
+                ]
+                self.epilogue.finish_all(self.kernel, origin, results)
+            else:
                 self._store(self.stage, sums)
-                self._finish_stored(position, panel, self.stage, len(sums))
-                continue
-            finish, known = (
-                self.epilogue.near(self.kernel, (*position, panel * self.width)),
-                count if isinstance(count, int) else self.width,
-            )
-            for row, numbers in enumerate(sums):
-                for column, number in zip(range(0, known, self.lanes), numbers, strict=False):
-                    finish((row, column), number, self.vectors.first(known - column))
-
-    def _finish_stored(self, position: Sequence[Index], panel: Index, stored: Pointer, rows: Index) -> None:
-        count, whole = self._columns_in(panel), self.columns % self.lanes == 0
-        for row in self.code.loop(0, rows):
-            for column, mask in self.vectors.strips(count, whole=whole):
-                number = self.vectors.load(stored + row * self.width + column)
-                self.epilogue.finish(
-                    self.kernel, (*position[:-1], position[-1] + row, panel * self.width + column), number, mask
+                self.epilogue.finish_rows(
+                    self.kernel, self.vectors, origin, Block(self.stage, self.width, len(sums), count)
                 )
 
-
-_Prefetcher = Callable[[Index], Callable[[Index], None]]
+    def _finish_stored(self, position: Sequence[Index], panel: Index, stored: Pointer, rows: Index) -> None:
+        for count in self._panel_widths(panel):
+            origin = (*position, panel * self.width)
+            self.epilogue.finish_rows(self.kernel, self.vectors, origin, Block(stored, self.width, rows, count))

@@ -5,16 +5,33 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.backends.cpu.code import Index, dot
+from tensorkiln.backends.cpu.code import Index, Pointer, dot, smaller
 from tensorkiln.backends.cpu.kernel import Kernel
 from tensorkiln.backends.cpu.lowering import Job, Lowering
-from tensorkiln.backends.cpu.vectors import Mask, Vectors
+from tensorkiln.backends.cpu.vectors import Mask, Vectors, side_by_side
 from tensorkiln.backends.formulas import compute_formula, cost_of
 from tensorkiln.backends.numbers import Number
 from tensorkiln.backends.views import View
 from tensorkiln.ops.fused import Formula
 
-Finish = Callable[[Sequence[Index], Number, Mask], None]
+
+@dataclass(frozen=True)
+class Result:
+    """A vector at a displacement, along the last axes, from some origin."""
+
+    displacement: Sequence[Index]
+    number: Number
+    mask: Mask
+
+
+@dataclass(frozen=True)
+class Block:
+    """Results in memory. Each row fills a whole number of vectors."""
+
+    pointer: Pointer
+    pitch: int
+    rows: Index
+    columns: Index
 
 
 @dataclass(frozen=True)
@@ -46,11 +63,10 @@ class Epilogue:
     def map(self, rearrange: Callable[[View], View]) -> Epilogue:
         return self.over([rearrange(view) for view in self.views])
 
-    def near(self, kernel: Kernel, origin: Sequence[Index]) -> Finish:
-        """A function that finishes the vector at a displacement from `origin` along the last axes.
-
-        Its calls must lie in one block, since an operand that they share is loaded once.
-        """
+    def finish_all(self, kernel: Kernel, origin: Sequence[Index], results: Sequence[Result]) -> None:
+        """A long formula takes several vectors side by side, so that their chains of instructions overlap."""
+        vectors = results[0].number.machine
+        assert isinstance(vectors, Vectors)
         strides = [kernel.indices(view.strides) for view in self.views]
         bases = {
             place: kernel.pointer(view) + dot(origin, strides[place])
@@ -59,22 +75,51 @@ class Epilogue:
         }
         loaded: dict[tuple[int, Index], Number] = {}
 
-        def finish(displacement: Sequence[Index], result: Number, mask: Mask) -> None:
-            vectors = result.machine
-            assert isinstance(vectors, Vectors)
-            offsets = [dot(displacement, each[-len(displacement) :]) for each in strides]
-            operands = [result]
+        def offset(place: int, result: Result) -> Index:
+            return dot(result.displacement, strides[place][-len(result.displacement) :])
+
+        def operand(place: int, result: Result) -> Number:
+            key = (place, offset(place, result))
+            if key not in loaded:
+                loaded[key] = vectors.load(bases[place] + key[1], result.mask, strides[place][-1])
+            return loaded[key]
+
+        together = side_by_side(kernel.target, cost_of(self.formula))
+        for start in range(0, len(results), together):
+            group = results[start : start + together]
+            operands = [vectors.join([result.number for result in group])]
             for place, view in enumerate(self.views[1:], start=1):
-                key = (place, offsets[place])
-                if view.literal is not None:
-                    loaded[key] = vectors.constant(view.literal, view.dtype)
-                elif key not in loaded:
-                    loaded[key] = vectors.load(bases[place] + offsets[place], mask, strides[place][-1])
-                operands.append(loaded[key])
-            result = compute_formula(self.formula, operands) if self.formula.steps else result
-            vectors.store(bases[0] + offsets[0], result, mask)
+                if view.literal is None:
+                    operands.append(vectors.join([operand(place, result) for result in group]))
+                else:
+                    operands.append(operands[0].machine.constant(view.literal, view.dtype))
+            finished = compute_formula(self.formula, operands) if self.formula.steps else operands[0]
+            for part, result in enumerate(group):
+                vectors.store(bases[0] + offset(0, result), vectors.part(finished, part), result.mask)
 
-        return finish
+    def finish(self, kernel: Kernel, position: Sequence[Index], number: Number, mask: Mask) -> None:
+        self.finish_all(kernel, position, [Result((0,), number, mask)])
 
-    def finish(self, kernel: Kernel, position: Sequence[Index], result: Number, mask: Mask) -> None:
-        self.near(kernel, position)((0,), result, mask)
+    def finish_rows(
+        self, kernel: Kernel, vectors: Vectors, start: Sequence[Index], stored: Block, row_step: int = 1
+    ) -> None:
+        """For results that wait in memory. Their rows are `row_step` apart along the last axis but one."""
+        code, (*outer, first_row, first_column) = kernel.code, start
+        if not isinstance(stored.columns, int):
+            for row in code.loop(0, stored.rows):
+                for column, mask in vectors.strips(stored.columns, whole=self.output.shape[-1] % vectors.lanes == 0):
+                    number = vectors.load(stored.pointer + row * stored.pitch + column)
+                    self.finish(kernel, (*outer, first_row + row * row_step, first_column + column), number, mask)
+            return
+        columns = range(0, stored.columns, vectors.lanes)
+        height = max(side_by_side(kernel.target, cost_of(self.formula)) // len(columns), 1)
+        height = min(height, stored.rows) if isinstance(stored.rows, int) else height
+        for row in code.loop(0, stored.rows, height):
+            results = []
+            for step in range(height):
+                # The last rows of a group may be one row again: storing it twice does no harm.
+                shift = step if not step or stored.rows % height == 0 else smaller(step, stored.rows - 1 - row)
+                for column in columns:
+                    number = vectors.load(stored.pointer + (row + shift) * stored.pitch + column)
+                    results.append(Result((shift * row_step, column), number, vectors.first(stored.columns - column)))
+            self.finish_all(kernel, (*outer, first_row + row * row_step, first_column), results)

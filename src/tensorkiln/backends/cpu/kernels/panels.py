@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
+from tensorkiln.backends.cpu.code import Index, Pointer, smaller
+from tensorkiln.backends.cpu.kernel import Kernel
 from tensorkiln.backends.cpu.kernels.movement import write_padded
 from tensorkiln.backends.cpu.lowering import Lowering
 from tensorkiln.backends.views import View
 from tensorkiln.ir import symbols
-from tensorkiln.ir.types import Array
+from tensorkiln.ir.layout import estimate
+from tensorkiln.ir.types import UINT8, Array
+
+_CACHE_LINE = 64
 
 
 def pack_panels(lowering: Lowering, matrices: Array | View, width: int, *, reused: bool = True) -> View:
@@ -36,3 +43,31 @@ def _pack_at_run_time(lowering: Lowering, matrices: View, width: int, reused: bo
     rank = len(batch)
     view = matrices.split(-1, panels, width).transposed([*range(rank), rank + 1, rank, rank + 2])
     return lowering.dense(view) if reused else lowering.rows(view)
+
+
+class Prefetcher:
+    """While a block of constant weights is in use, each of its `tiles` fetches a share of the block after it."""
+
+    def __init__(
+        self, kernel: Kernel, packed: View, block: Pointer, steps: Index, tiles: Index, typical_tiles: int
+    ) -> None:
+        row_bytes = estimate(packed.shape[-1]) * packed.dtype.itemsize
+        is_constant = packed.buffer is not None and packed.buffer.kind == "constant"
+        self._lines = 0
+        if is_constant and estimate(packed.count) * packed.dtype.itemsize >= kernel.target.level1_bytes:
+            self._lines = -(-row_bytes // (_CACHE_LINE * max(typical_tiles, 1)))
+            self._following, self._steps = block.to(UINT8) + steps * row_bytes, steps
+            self._advance = smaller((row_bytes + tiles - 1) // tiles, self._lines * _CACHE_LINE)
+
+    def during(self, tile: Index) -> Callable[[Index], None]:
+        """What the numbered tile does at each step."""
+        if not self._lines:
+            return lambda step: None
+        start = self._following + tile * self._steps * self._advance
+
+        def each_step(step: Index) -> None:
+            address = start + step * self._advance
+            for line in range(self._lines):
+                (address + line * _CACHE_LINE).prefetch(2)
+
+        return each_step

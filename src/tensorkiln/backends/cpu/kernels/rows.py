@@ -83,7 +83,8 @@ def _softmax(row: _Row, powers: Pointer, *, logarithm: bool) -> None:
         return result
 
     def below_peak(position: Index, mask: Mask) -> Number:
-        return row.read(position, mask).equals(largest).select(0, power(position, mask))
+        """An infinite peak stays in, and makes the whole row NaN."""
+        return (row.read(position, mask) - largest).equals(0).select(0, power(position, mask))
 
     if logarithm:  # the sum leaves out one peak's 1, beside which the small terms would be lost
         peaks = row.total("add", lambda position, mask: row.read(position, mask).equals(largest).to(largest.dtype))

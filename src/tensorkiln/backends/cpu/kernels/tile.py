@@ -15,6 +15,7 @@ from tensorkiln.ir.symbols import Size
 
 _MOST_VECTORS, _MOST_ROWS, _LONGEST_UNROLLED = 6, 14, 3
 _TALLEST_EXACT_REMAINDER = 6
+_ROWS_IN_ONE_CACHE_SET = 8
 _TYPICAL_OPEN_ROWS = 240
 
 
@@ -32,7 +33,8 @@ def tallest(target: Target, vectors: int, dot: Dot | None = None) -> int:
 
 def step_cycles(rows: int, vectors: int) -> float:
     """For one step of the reduction: two multiply-adds or two loads a cycle, with a latency of four."""
-    return max(rows * vectors / 2, (rows + 2 * vectors) / 1.8, 4) + 0.25
+    crowding = 1.02 if rows > _ROWS_IN_ONE_CACHE_SET else 1  # rows a multiple of 4 kB apart evict each other
+    return max(rows * vectors / 2, (rows + 2 * vectors) / 1.8, 4) * crowding + 0.25
 
 
 def choose_shape(target: Target, lanes: int, rows: Size, columns: Size, dot: Dot | None = None) -> TileShape:
@@ -77,6 +79,8 @@ class Operands:
     right_stride: Index
     dot: Dot | None = None
     """With one, each step takes a 32-bit word of elements from the left, and the right holds such words."""
+    streams_left: bool = False
+    """Whether to prefetch the rows of the next tile, which lie close together in memory that is not in cache."""
 
 
 def multiply_tile(
@@ -96,6 +100,9 @@ def multiply_tile(
         extent = operands.extents[axis]
         unrolled = isinstance(extent, int) and extent <= _LONGEST_UNROLLED and axis == len(operands.extents) - 1
         for index in range(extent) if isinstance(extent, int) and unrolled else vectors.code.loop(0, extent):
+            if operands.streams_left and axis == len(operands.extents) - 1:
+                following = len(sums) * operands.row_stride
+                (left + following + index * ((following + extent - 1) // extent)).prefetch(1)
             reduce(axis + 1, left + index * operands.left_strides[axis], steps_before * extent + index)
 
     reduce(0, operands.left, 0)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tensorkiln.backends.cpu.code import Index, Pointer, dot, smaller
 from tensorkiln.backends.cpu.kernel import Kernel
-from tensorkiln.backends.cpu.vectors import Mask, Vectors
+from tensorkiln.backends.cpu.vectors import Mask, Vectors, side_by_side
 from tensorkiln.backends.numbers import Number
 from tensorkiln.backends.views import View, merge_axes
 from tensorkiln.ir import symbols
@@ -66,6 +66,7 @@ def traverse(kernel: Kernel, views: Sequence[View], cost: int = 1) -> Iterator[C
     *outer, height, width = merged[0].shape
     widest = max((view.dtype for view in views if view.buffer), key=lambda dtype: dtype.itemsize)
     vectors = kernel.vectors_for(widest, width)
+    wide = vectors.with_lanes(vectors.lanes * side_by_side(kernel.target, cost))
     task_rows = max(_TASK_ELEMENTS // max(estimate(width), 1), 1)
     row_blocks: Size = symbols.ceiling_quotient(height, task_rows)
     column_blocks: Size = symbols.ceiling_quotient(width, _TASK_ELEMENTS)
@@ -78,5 +79,12 @@ def traverse(kernel: Kernel, views: Sequence[View], cost: int = 1) -> Iterator[C
         first_row, first_column = row_block * task_rows, column_block * _TASK_ELEMENTS
         last_column = smaller(first_column + _TASK_ELEMENTS, kernel.index(width))
         for row in kernel.code.loop(first_row, smaller(first_row + task_rows, kernel.index(height))):
-            for column, mask in vectors.strips(last_column, first_column, whole=width % vectors.lanes == 0):
+            rest = first_column
+            if wide.lanes > vectors.lanes and estimate(width) >= wide.lanes:
+                rest = last_column - (last_column - first_column) % wide.lanes
+                for column in kernel.code.loop(first_column, rest, wide.lanes):
+                    yield Cursor(kernel, wide, merged, (*leading, row, column), None)
+                if width % wide.lanes == 0:
+                    continue
+            for column, mask in vectors.strips(last_column, rest, whole=width % vectors.lanes == 0):
                 yield Cursor(kernel, vectors, merged, (*leading, row, column), mask)

@@ -10,7 +10,7 @@ from tensorkiln.backends.conversions import is_native
 from tensorkiln.backends.cpu.code import Condition, Index, Pointer, choose, smaller, within
 from tensorkiln.backends.cpu.dots import FEWEST_LANES, integer_dot
 from tensorkiln.backends.cpu.kernel import Kernel
-from tensorkiln.backends.cpu.kernels.epilogue import Epilogue
+from tensorkiln.backends.cpu.kernels.epilogue import Epilogue, Result
 from tensorkiln.backends.cpu.lowering import Job, Lowering, lowers
 from tensorkiln.backends.cpu.vectors import Mask, Variable
 from tensorkiln.backends.formulas import FORMULAS
@@ -25,7 +25,6 @@ from tensorkiln.ops.reduction import Combiner, identity_of
 from tensorkiln.ops.windows import Conv, Pool, Window
 
 _WIDEST_TILE, _MOST_UNROLLED_TAPS, _TASK_TILES = 8, 13, 32
-_COSTLIEST_INLINED_EPILOGUE = 16
 
 
 def is_depthwise(job: Job) -> bool:
@@ -171,10 +170,9 @@ class _Sliding:
         return self.dot.accumulate(total, element, factor) if self.dot else element.multiply_add(factor, total)
 
     def _finish(self, position: Sequence[Index], sums: list[Variable], left: Index, mask: Mask) -> None:
-        if isinstance(left, int) and self.epilogue.cost <= _COSTLIEST_INLINED_EPILOGUE:
-            finish = self.epilogue.near(self.kernel, position)
-            for place, total in enumerate(sums):
-                finish((place, 0), total.get(), mask)
+        if isinstance(left, int):
+            results = [Result((place, 0), total.get(), mask) for place, total in enumerate(sums)]
+            self.epilogue.finish_all(self.kernel, position, results)
             return
         lanes = self.vectors.lanes
         stage = self.code.stack(self.dtype, len(sums) * lanes)

@@ -1,0 +1,206 @@
+"""Convolution by Winograd's minimal filtering, in one or two dimensions.
+
+A task transforms a block of input tiles, multiplies them by the transformed weights at each position of the
+tile, and transforms the products back, all within the level-2 cache.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.backends.cpu.code import Condition, Index, Pointer, choose, smaller, within
+from tensorkiln.backends.cpu.kernel import Kernel
+from tensorkiln.backends.cpu.kernels.epilogue import Block, Epilogue
+from tensorkiln.backends.cpu.kernels.panels import Prefetcher, pack_panels
+from tensorkiln.backends.cpu.kernels.tile import Operands, choose_shape, multiply_tile, remainder_tiles
+from tensorkiln.backends.cpu.kernels.winograd_plan import Axis
+from tensorkiln.backends.cpu.lowering import Lowering
+from tensorkiln.backends.numbers import Number
+from tensorkiln.backends.views import View
+from tensorkiln.ir import symbols
+from tensorkiln.ir.types import FLOAT32, Array
+
+_MOST_BLOCK_TILES, _FEWEST_BLOCK_TILES = 72, 18
+_FEWEST_GROUP_COLUMNS = 64  # each group of columns transforms the input again
+
+
+def write_winograd(lowering: Lowering, source: View, weights: Array, axes: Sequence[Axis], epilogue: Epilogue) -> None:
+    with lowering.kernel("winograd", epilogue.output.count * weights[..., 0].size) as kernel:
+        _Winograd(lowering, kernel, source, weights, axes, epilogue).write()
+
+
+def _transformed_weights(weights: Array, axes: Sequence[Axis]) -> Array:
+    """[positions * pieces * depth, columns]."""
+    filters = [axis.filter for axis in axes]
+    padding = [(0, f.taps * f.pieces - taps) for f, taps in zip(filters, weights.shape, strict=False)]
+    split = np.pad(weights, [*padding, (0, 0), (0, 0)]).reshape(*(n for f in filters for n in (f.pieces, f.taps)), -1)
+    by_tap = split.transpose(*range(1, split.ndim - 1, 2), *range(0, split.ndim, 2))
+    matrix = functools.reduce(np.kron, (f.filter_matrix() for f in filters)).astype(FLOAT32)
+    # Not a BLAS call, whose threads would go on spinning beside ours.
+    result: Array = np.einsum("pt,tn->pn", matrix, np.ascontiguousarray(by_tap).reshape(matrix.shape[1], -1))
+    return result.reshape(-1, weights.shape[-1])
+
+
+def _along_each_axis(
+    grid: Sequence[Number], lengths: Sequence[int], transforms: Sequence[Callable[..., list[Number]]]
+) -> list[Number]:
+    """The grid and the result are in row-major order."""
+    for length, transform in zip(lengths[::-1], transforms[::-1], strict=True):
+        lines = [transform(grid[start : start + length]) for start in range(0, len(grid), length)]
+        grid = [number for across in zip(*lines, strict=True) for number in across]
+    return list(grid)
+
+
+@dataclass
+class _Winograd:
+    lowering: Lowering
+    kernel: Kernel
+    source: View
+    weights: Array
+    axes: Sequence[Axis]
+    epilogue: Epilogue
+
+    def __post_init__(self) -> None:
+        kernel, filters = self.kernel, [axis.filter for axis in self.axes]
+        self.code, self.vectors = kernel.code, kernel.vectors_for(FLOAT32)
+        self.depth, self.columns = self.weights.shape[-2:]
+        self.lengths = [f.length for f in filters]
+        self.positions, self.pieces = math.prod(self.lengths), math.prod(f.pieces for f in filters)
+        # Tiles are numbered with the axis that has pieces outermost, so that each piece is a fixed distance on.
+        self.order = sorted(range(len(filters)), key=lambda place: -filters[place].pieces)
+        inner = symbols.product(self.axes[place].tiles for place in self.order[1:])
+        self.piece_distance = self.axes[self.order[0]].dilation * inner
+        self.tiles = symbols.product(axis.tiles for axis in self.axes)
+        self._choose_blocks()
+        self.width = self.shape.vectors * self.vectors.lanes
+        self.pitch = -(-self.depth // self.vectors.lanes) * self.vectors.lanes
+        # One vector more keeps the positions from sharing cache sets.
+        input_stride = (self.block + (self.pieces - 1) * self.piece_distance) * self.pitch + self.vectors.lanes
+        self.input_stride, self.product_stride = (
+            kernel.index(input_stride),
+            self.block * self.width + self.vectors.lanes,
+        )
+        self.inputs = self.lowering.scratch(kernel, FLOAT32, self.positions * input_stride)
+        self.products = self.lowering.scratch(kernel, FLOAT32, self.positions * self.product_stride)
+
+    def _choose_blocks(self) -> None:
+        target, threads, lanes = self.kernel.target, self.lowering.threads, self.vectors.lanes
+        fitting = target.level2_bytes // 3 // (self.positions * self.depth * FLOAT32.itemsize)
+        wanted = min(max(fitting, _FEWEST_BLOCK_TILES), _MOST_BLOCK_TILES)
+        self.groups = 1
+        if isinstance(self.tiles, int):
+            blocks = max(round(self.tiles / wanted), 1)
+            if blocks < 2 * threads:
+                self.groups = max(min(threads // math.gcd(blocks, threads), self.columns // _FEWEST_GROUP_COLUMNS), 1)
+            if self.groups == 1 and self.tiles >= threads * _FEWEST_BLOCK_TILES // 2:
+                blocks = -(-blocks // threads) * threads
+            self.block = -(-self.tiles // blocks)
+            self.shape = choose_shape(target, lanes, self.block, -(-self.columns // self.groups))
+        else:
+            self.shape = choose_shape(target, lanes, self.tiles, self.columns)
+            self.block = wanted // self.shape.rows * self.shape.rows
+            if self.positions * self.pieces * self.depth * self.columns * FLOAT32.itemsize > target.level2_bytes:
+                self.groups = max(min(threads, self.columns // (2 * _FEWEST_GROUP_COLUMNS)), 1)
+
+    def write(self) -> None:
+        kernel, batch = self.kernel, self.source.shape[0]
+        packed = pack_panels(self.lowering, _transformed_weights(self.weights, self.axes), self.width)
+        panels, steps = -(-self.columns // self.width), self.pieces * self.depth
+        group_panels = -(-panels // self.groups)
+        cycles = batch * self.tiles * self.positions * steps * panels * self.shape.vectors // 2
+        for group, image, block in kernel.tasks(
+            (self.groups, batch, symbols.ceiling_quotient(self.tiles, self.block)), cycles
+        ):
+            first = block * self.block
+            count = (
+                self.block if self.tiles % self.block == 0 else smaller(kernel.index(self.tiles) - first, self.block)
+            )
+            for row in self.code.loop(0, count + (self.pieces - 1) * kernel.index(self.piece_distance)):
+                self._transform_input(image, first + row, self.inputs + row * self.pitch)
+            for panel in self.code.loop(group * group_panels, smaller((group + 1) * group_panels, panels)):
+                for position in self.code.loop(0, self.positions):
+                    self._multiply(packed, kernel.tensor(packed).at(panel, position * steps), position, count)
+                for row in self.code.loop(0, count):
+                    self._transform_output(image, first + row, panel, self.products + row * self.width)
+
+    def _corner(self, tile: Index) -> list[Index]:
+        """The first output pixel of a tile."""
+        corner: list[Index] = [0] * len(self.axes)
+        for place in self.order[::-1]:
+            axis, tiles = self.axes[place], self.kernel.index(self.axes[place].tiles)
+            index, tile = (tile, 0) if place == self.order[0] else (tile % tiles, tile // tiles)
+            corner[place] = index // axis.dilation * (axis.filter.outputs * axis.dilation) + index % axis.dilation
+        return corner
+
+    def _transform_input(self, image: Index, tile: Index, destination: Pointer) -> None:
+        kernel, source = self.kernel, self.kernel.tensor(self.source)
+        zeros = kernel.pointer(self.lowering.filled(FLOAT32, 0, self.pitch))
+        lines: list[list[tuple[Index, Condition]]] = []
+        for place, (axis, start) in enumerate(zip(self.axes, self._corner(tile), strict=True), start=1):
+            pixels = [start - kernel.index(axis.before) + step * axis.dilation for step in range(axis.filter.length)]
+            lines.append([(pixel * source.strides[place], within(pixel, source.shape[place])) for pixel in pixels])
+        base, pointers = source.at(image), []
+        for point in itertools.product(*lines):
+            inside = functools.reduce(operator.and_, (condition for _, condition in point))
+            pointers.append(choose(inside, base + sum(offset for offset, _ in point), zeros))
+        transforms = [axis.filter.transform_input for axis in self.axes]
+        for channel, mask in self.vectors.strips(self.depth):
+            grid = [self.vectors.load(pointer + channel, mask) for pointer in pointers]
+            written = destination + channel
+            for position, number in enumerate(_along_each_axis(grid, self.lengths, transforms)):
+                self.vectors.store(written + position * self.input_stride, number)
+
+    def _row_tiles(self, count: Index) -> Iterator[tuple[Index, int]]:
+        height = self.shape.rows
+        whole = count - count % height
+        for row in self.code.loop(0, whole, height):
+            yield row, height
+        if not isinstance(self.tiles, int) or isinstance(count, int):
+            yield from ((whole + row, rows) for row, rows in remainder_tiles(self.code, count % height, height))
+            return
+        for rest in {self.block % height, self.tiles % self.block % height} - {0}:
+            for _ in self.code.when(within(count - whole - rest, 1)):
+                yield whole, rest
+
+    def _multiply(self, packed: View, right: Pointer, position: Index, count: Index) -> None:
+        zero, height = self.vectors.constant(0, FLOAT32), self.shape.rows
+        strides = [self.kernel.index(self.piece_distance) * self.pitch, 1]
+        tiles = (count + height - 1) // height
+        prefetcher = Prefetcher(self.kernel, packed, right, self.pieces * self.depth, tiles, -(-self.block // height))
+        for row, rows in self._row_tiles(count):
+            left = self.inputs + position * self.input_stride + row * self.pitch
+            operands = Operands(left, self.pitch, [self.pieces, self.depth], strides, right, self.width)
+            sums = multiply_tile(
+                self.vectors, operands, [[zero] * self.shape.vectors] * rows, prefetcher.during(row // height)
+            )
+            stored = self.products + position * self.product_stride + row * self.width
+            for place, number in enumerate(itertools.chain(*sums)):
+                self.vectors.store(stored + place * self.vectors.lanes, number)
+
+    def _transform_output(self, image: Index, tile: Index, panel: Index, products: Pointer) -> None:
+        vectors, outputs = self.vectors, [axis.filter.outputs for axis in self.axes]
+        stage = self.code.stack(FLOAT32, math.prod(outputs) * self.width)
+        count = self.width if self.columns % self.width == 0 else smaller(self.columns - panel * self.width, self.width)
+        transforms = [axis.filter.transform_output for axis in self.axes]
+        for column in self.code.loop(0, count, vectors.lanes):
+            read = products + column
+            grid = [vectors.load(read + position * self.product_stride) for position in range(self.positions)]
+            for place, number in enumerate(_along_each_axis(grid, self.lengths, transforms)):
+                vectors.store(stage + place * self.width + column, number)
+        corner, extents = self._corner(tile), []
+        for axis, start in zip(self.axes, corner, strict=True):
+            is_whole = axis.size % (axis.filter.outputs * axis.dilation) == 0
+            left = (self.kernel.index(axis.size) - start + axis.dilation - 1) // axis.dilation
+            extents.append(axis.filter.outputs if is_whole else smaller(left, axis.filter.outputs))
+        for steps in self.code.loops(extents[:-1]):
+            rows = [start + step * axis.dilation for start, step, axis in zip(corner, steps, self.axes, strict=False)]
+            stored = Block(stage + sum(steps) * outputs[-1] * self.width, self.width, extents[-1], count)
+            origin = (image, *rows, corner[-1], panel * self.width)
+            self.epilogue.finish_rows(self.kernel, vectors, origin, stored, self.axes[-1].dilation)
