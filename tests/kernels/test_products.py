@@ -1,0 +1,121 @@
+import math
+
+import numpy as np
+import pytest
+from support.draws import check_drawn, each_target
+from support.graphs import Case, Comparison, assert_like_reference, constant, opened, random_array
+
+from tensorkiln import compose
+from tensorkiln.compose import windows
+from tensorkiln.ops.windows import Conv, Window
+
+FLOATS = [(np.float32, np.float32)] * 8 + [(np.float64, np.float64)]
+INTEGERS = [(np.uint8, np.int8), (np.int8, np.int8), (np.uint8, np.uint8), (np.int32, np.int32), (np.int64, np.int64)]
+
+
+def matmul(draw):
+    batch = tuple(draw.extent(4) for _ in range(draw.choice(0, 0, 1, 2)))
+    rows, depth, columns = draw.extent(), draw.extent(), draw.extent()
+    if draw.chance(0.15):
+        batch, depth = (), draw.choice(1024, 1500, 2053, 4608)
+    left, right = draw.choice(*FLOATS, *INTEGERS)
+    return draw.case(
+        compose.matmul,
+        draw.tensor((*draw.repeated(batch), rows, depth), left, constants=0.1),
+        draw.tensor((*draw.repeated(batch), depth, columns), right, constants=0.5),
+        depth=depth,
+    )
+
+
+def draw_window(draw, rank):
+    """A window, and spatial sizes that it fits."""
+    taps = tuple(draw.choice(1, 2, 3, 3, 5, 15 if rank == 1 else 3) for _ in range(rank))
+    strides, dilations = (tuple(draw.choice(1, 1, 1, 2, 3) for _ in range(rank)) for _ in range(2))
+    widest = draw.choice(0, 1, 3)
+    window = Window(taps, strides, dilations, draw.integers(rank, 0, widest), draw.integers(rank, 0, widest))
+    largest = {1: 200, 2: 24, 3: 5}[rank]
+    axes = zip(window.spans, window.before, window.after, strict=True)
+    return window, tuple(max(span - before - after + draw.extent(largest) - 1, 0) for span, before, after in axes)
+
+
+def filtering(draw, groups, depth, columns):
+    window, spatial = draw_window(draw, draw.choice(1, 2, 2, 2, 3))
+    left, right = draw.choice(*FLOATS, *INTEGERS[:3])
+    return draw.case(
+        lambda x, weights: compose.apply(Conv(window, groups), x, weights),
+        draw.tensor((draw.extent(3), *spatial, groups * depth), left),
+        draw.tensor((*window.taps, depth, groups * columns), right, constants=0.8, fixed=range(-5, -2)),
+        depth=depth * math.prod(window.taps),
+    )
+
+
+def convolution(draw):
+    groups = draw.choice(1, 1, 1, 2, 3)
+    return filtering(draw, groups, draw.choice(3, draw.extent(130 // groups)), draw.extent(130 // groups))
+
+
+def depthwise(draw):
+    return filtering(draw, draw.extent(67, empty=0), 1, draw.choice(1, 1, 1, 2))
+
+
+def transposed_convolution(draw):
+    rank, groups, depth = draw.choice(1, 2, 2, 3), draw.choice(1, 1, 2, 5), draw.extent(17)
+    window, _ = draw_window(draw, rank)
+    spatial = tuple(draw.integer(7, {1: 60, 2: 12, 3: 7}[rank]) for _ in range(rank))
+    return draw.case(
+        lambda x, weights: windows.conv_transpose(x, weights, window, groups),
+        draw.tensor((draw.extent(2), *spatial, groups * depth)),
+        draw.tensor((*window.taps, depth, groups * draw.extent(8)), constants=0.8, fixed=range(-5, 0)),
+        depth=depth * math.prod(window.taps),
+    )
+
+
+def pooling(draw):
+    window, spatial = draw_window(draw, draw.choice(1, 2, 2, 3))
+    pool = draw.choice(windows.max_pool, windows.sum_pool, windows.average_pool)
+    dtype = np.float32 if pool is windows.average_pool else draw.choice(np.float32, np.float64, np.int8, np.uint8)
+    x = draw.tensor((draw.extent(3), *spatial, draw.extent(67)), dtype)
+    return draw.case(lambda x: pool(x, window), x, depth=math.prod(window.taps))
+
+
+@each_target
+@pytest.mark.parametrize("recipe", [matmul, convolution, depthwise, transposed_convolution, pooling])
+def test_drawn_cases(recipe, target):
+    check_drawn(recipe, target, 12)
+
+
+@each_target
+def test_depth_that_is_cut_into_blocks(target):
+    generator = np.random.default_rng(0)
+    left, right, bias = (random_array(generator, shape) for shape in ((45, 6144), (6144, 70), (70,)))
+    image, weights = random_array(generator, (1, 7, 7, 512)), random_array(generator, (3, 3, 512, 72))
+    window = Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
+    cases = [
+        Case(lambda a, b, c: compose.matmul(a, b) + c, opened(left, 0), constant(right), bias, depth=6144),
+        Case(compose.matmul, left, right, depth=6144),
+        Case(lambda x, w: windows.conv(x, w, window), image, constant(weights), depth=4608),
+    ]
+    Comparison(cases, target, threads=2).check()
+
+
+@each_target
+def test_one_compilation_serves_every_number_of_rows_and_columns(target):
+    generator = np.random.default_rng(0)
+    left, right = random_array(generator, (70, 9)), random_array(generator, (9, 70))
+    comparison = assert_like_reference(compose.matmul, opened(left), opened(right), depth=9, target=target, threads=2)
+    for size in range(70):
+        comparison.check(left[:size, : size % 10], right[: size % 10, : size * 37 % 70])
+
+
+@each_target
+def test_one_compilation_serves_every_image_size(target):
+    generator = np.random.default_rng(0)
+    image, window = random_array(generator, (2, 9, 300, 20)), Window((3, 3), (1, 2), (1, 1), (1, 1), (1, 1))
+
+    def layers(x, dense, by_channel):
+        return windows.conv(x, dense, window), windows.conv(x, by_channel, window, 20), windows.max_pool(x, window)
+
+    weights = (constant(random_array(generator, (3, 3, depth, 20))) for depth in (20, 1))
+    comparison = assert_like_reference(layers, opened(image, 0, 1, 2), *weights, depth=180, target=target, threads=2)
+    for width in range(40):
+        comparison.check(image[: 1 + width % 2, : width % 9, :width])
