@@ -26,6 +26,8 @@ def load(
     precision: str = "f32",
     target: str | None = None,
     outputs: Sequence[str] | None = None,
+    *,
+    signature: str | None = None,
 ) -> Model:
     """Reads a model and compiles it.
 
@@ -37,9 +39,10 @@ def load(
         precision: "f32", or "bf16" to multiply in bfloat16 where the CPU can, with float32 sums.
         target: the instruction set, such as "avx2"; by default, this CPU's.
         outputs: any tensors of the model, by their names in the file, in place of its own outputs.
+        signature: which entry point of a TFLite or Circle file to load; by default, its main subgraph.
     """
     chosen = choose_backend(backend, threads, precision, target)
-    return Model(read_program(source, shapes, outputs), chosen)
+    return Model(read_program(source, shapes, outputs, signature), chosen)
 
 
 def choose_backend(name: str, threads: int | None, precision: str, target: str | None) -> Backend:
@@ -56,12 +59,14 @@ def choose_backend(name: str, threads: int | None, precision: str, target: str |
     raise UnsupportedError(f"backend={name!r}: it must be 'cpu' or 'reference'")
 
 
-def read_program(source: Location, shapes: Shapes | None = None, outputs: Sequence[str] | None = None) -> Program:
+def read_program(
+    source: Location, shapes: Shapes | None = None, outputs: Sequence[str] | None = None, signature: str | None = None
+) -> Program:
     if not isinstance(shapes, Mapping | None):
         raise InputError(f"shapes= takes a dict from name to shape, not {shapes!r}")
     if not isinstance(outputs, Iterable | None):
         raise ModelError(f"outputs= takes a list of names, not {outputs!r}")
-    program = formats.read(Source(source))
+    program = formats.read(Source(source), signature)
     if shapes:
         names = [port.name for port in program.inputs]
         if unknown := [name for name in shapes if name not in names]:
@@ -92,6 +97,6 @@ def _choose_outputs(program: Program, names: list[str]) -> None:
         raise ModelError(f"outputs= names {', '.join(map(repr, unknown))}, which the model does not have")
     if not names:
         raise ModelError("outputs= names no tensor")
-    declared = {port.name: port for port in (*program.inputs, *program.outputs)}
+    declared = {port.name: port for port in (*program.inner_ports, *program.inputs, *program.outputs)}
     program.outputs = [declared.get(name, Port(name, None, None)) for name in names]
     program.graph.set_outputs([program.tensors[name] for name in names])

@@ -40,7 +40,7 @@ def bench(
     load_seconds = time.perf_counter() - start
 
     feeds = files.to_feeds(given, model.inputs)
-    declared = read_program(options.model).inputs if options.shapes else model.inputs
+    declared = read_program(options.model, signature=options.signature).inputs if options.shapes else model.inputs
     known = options.shapes | {name: array.shape for name, array in feeds.items() if isinstance(array, np.ndarray)}
     made_up, defaulted = make_up_inputs([port for port in model.inputs if port.name not in feeds], declared, known)
     feeds |= made_up

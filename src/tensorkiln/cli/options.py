@@ -44,6 +44,9 @@ class ModelOptions:
         list[str] | None,
         typer.Option(metavar="NAME", help="Compute this tensor in place of the model's outputs. Repeatable."),
     ] = None
+    signature: Annotated[
+        str | None, typer.Option(metavar="NAME", help="An entry point of a TFLite file; by default, its main subgraph.")
+    ] = None
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -52,7 +55,7 @@ class ModelOptions:
     def read(self) -> Program:
         self._download_visibly()
         with progress(f"Reading {self.model}"):
-            return read_program(self.model, self.shapes, self.output_tensor)
+            return read_program(self.model, self.shapes, self.output_tensor, self.signature)
 
     def load(self) -> tensorkiln.Model:
         self._download_visibly()
@@ -65,6 +68,7 @@ class ModelOptions:
                 precision=self.precision,
                 target=self.target,
                 outputs=self.output_tensor,
+                signature=self.signature,
             )
 
     def _download_visibly(self) -> None:

@@ -20,6 +20,8 @@ def summarise_port(port: Port) -> Summary:
     summary = {"name": port.name, "dtype": None if port.dtype is None else dtype_name(port.dtype), "shape": port.shape}
     if port.key_dtype is not None:
         summary["key_dtype"] = dtype_name(port.key_dtype)
+    if port.scale is not None:
+        summary |= {"scale": port.scale, "zero_point": port.zero_point}
     return summary if port.kind == "tensor" else summary | {"kind": port.kind}
 
 
@@ -28,6 +30,9 @@ def type_text(summary: Mapping[str, Any]) -> str:
     text = f"{summary['dtype'] or 'unknown'}[{sizes}]"
     if "key_dtype" in summary:
         text = f"{summary['key_dtype']}, {summary['dtype']}"
+    if "scale" in summary:
+        scale, zero_point = summary["scale"], summary["zero_point"]
+        text += f" scale {scale:.6g}, zero point {zero_point}" if isinstance(scale, float) else " scaled per channel"
     return f"{summary['kind']}<{text}>" if "kind" in summary else text
 
 

@@ -34,7 +34,7 @@ class Importer:
         """The only values that an attribute may have, if it is restricted."""
         return _choices(self.signature.parameters[name].annotation)
 
-    def _fits(self, name: str, attribute: Any) -> bool:
+    def fits(self, name: str, attribute: Any) -> bool:
         return _fits(attribute, self.signature.parameters[name].annotation)
 
     def gaps(self, attributes: Mapping[str, Any]) -> list[str]:
@@ -42,7 +42,7 @@ class Importer:
         for name, attribute in attributes.items():
             if name not in self.signature.parameters:
                 found.append(f"the attribute {name}")
-            elif (allowed := self.choices(name)) and self._fits(name, attribute) and attribute not in allowed:
+            elif (allowed := self.choices(name)) and self.fits(name, attribute) and attribute not in allowed:
                 found.append(f"{name}={attribute!r}")
         return found
 
@@ -58,7 +58,7 @@ class Importer:
             optional = parameter.default is None or type(None) in typing.get_args(parameter.annotation)
             if argument is None and not optional:
                 raise ModelError(f"its input {name!r} is missing")
-            if name in attributes and not self._fits(name, argument):
+            if name in attributes and not self.fits(name, argument):
                 raise ModelError(f"its attribute {name!r} has the wrong type: {reprlib.repr(argument)}")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -43,3 +43,5 @@ class Program:
     """Constants may be views of a mapped file: this raises if the file has changed since it was read."""
     release_source: Callable[[], None] = lambda: None
     """Gives the mapped file's pages back to the system."""
+    inner_ports: Sequence[Port] = ()
+    """What the file declares about those of `tensors` that are quantised."""

@@ -9,89 +9,21 @@ annotation is a `ModelError`. The keywords `opset` and `output_count` are filled
 from __future__ import annotations
 
 import functools
-import importlib
-import inspect
-import pkgutil
-import reprlib
-import types
-import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
 
-from tensorkiln.compose.specialise import Subgraph
-from tensorkiln.errors import ModelError
-from tensorkiln.ops.unresolved import Closure
+from tensorkiln.formats.importer import Function, Importer, import_modules
 
 MACHINE_LEARNING, MICROSOFT = "ai.onnx.ml", "com.microsoft"
 NEWEST_OPSETS = {"": 29, MACHINE_LEARNING: 5}
-_READ_AS: dict[Any, Any] = {float: float | int, Subgraph: Closure}
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
-class Importer:
-    function: Callable[..., Any]
+class OnnxImporter(Importer):
     since: int
 
-    @functools.cached_property
-    def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function, eval_str=True)
 
-    def choices(self, name: str) -> tuple[Any, ...]:
-        """The only values that an attribute may have, if it is restricted."""
-        return _choices(self.signature.parameters[name].annotation)
-
-    def fits(self, name: str, attribute: Any) -> bool:
-        return _fits(attribute, self.signature.parameters[name].annotation)
-
-    def gaps(self, attributes: Mapping[str, Any]) -> list[str]:
-        found = []
-        for name, attribute in attributes.items():
-            if name not in self.signature.parameters:
-                found.append(f"the attribute {name}")
-            elif (allowed := self.choices(name)) and self.fits(name, attribute) and attribute not in allowed:
-                found.append(f"{name}={attribute!r}")
-        return found
-
-    def check_call(self, given: tuple[bool, ...], attributes: Mapping[str, Any]) -> None:
-        try:
-            bound = self.signature.bind(*(present or None for present in given), **attributes)
-        except TypeError as error:
-            raise ModelError(str(error)) from None
-        for name, argument in bound.arguments.items():
-            parameter = self.signature.parameters[name]
-            if parameter.kind == parameter.VAR_POSITIONAL:
-                continue
-            optional = parameter.default is None or type(None) in typing.get_args(parameter.annotation)
-            if argument is None and not optional:
-                raise ModelError(f"its input {name!r} is missing")
-            if name in attributes and not self.fits(name, argument):
-                raise ModelError(f"its attribute {name!r} has the wrong type: {reprlib.repr(argument)}")
-
-
-def _choices(annotation: Any) -> tuple[Any, ...]:
-    if typing.get_origin(annotation) is Literal:
-        return typing.get_args(annotation)
-    if typing.get_origin(annotation) is typing.Union:
-        return tuple(choice for member in typing.get_args(annotation) for choice in _choices(member))
-    return ()
-
-
-def _fits(attribute: Any, annotation: Any) -> bool:
-    """An integer may stand for a float. A file's lists are of one type, so the first element speaks for all."""
-    origin, members = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is Literal:
-        return any(isinstance(attribute, type(choice)) for choice in members)
-    if origin in (typing.Union, types.UnionType):
-        return any(_fits(attribute, member) for member in members)
-    if origin in (tuple, Sequence):
-        return isinstance(attribute, tuple) and all(_fits(item, members[0]) for item in attribute[:1])
-    return isinstance(attribute, _READ_AS.get(annotation, origin or annotation))
-
-
-_importers: dict[tuple[str, str], list[Importer]] = {}
+_importers: dict[tuple[str, str], list[OnnxImporter]] = {}
 
 
 def imports(*names: str, since: int = 1, domain: str = "") -> Callable[[Function], Function]:
@@ -99,21 +31,19 @@ def imports(*names: str, since: int = 1, domain: str = "") -> Callable[[Function
 
     def register(function: Function) -> Function:
         for name in names:
-            _importers.setdefault((domain, name), []).append(Importer(function, since))
+            _importers.setdefault((domain, name), []).append(OnnxImporter(function, since))
         return function
 
     return register
 
 
 @functools.cache
-def importers() -> Mapping[tuple[str, str], list[Importer]]:
+def importers() -> Mapping[tuple[str, str], list[OnnxImporter]]:
     """Every importer, by domain and operator name."""
-    package = importlib.import_module("tensorkiln.formats.onnx.operators")
-    for module in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{package.__name__}.{module.name}")
+    import_modules("tensorkiln.formats.onnx.operators")
     return _importers
 
 
-def find_importer(domain: str, name: str, opset: int) -> Importer | None:
+def find_importer(domain: str, name: str, opset: int) -> OnnxImporter | None:
     candidates = [importer for importer in importers().get((domain, name), ()) if importer.since <= opset]
     return max(candidates, key=lambda importer: importer.since, default=None)

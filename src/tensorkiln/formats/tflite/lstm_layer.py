@@ -38,6 +38,10 @@ class Operand(NamedTuple):
         return dequantized(self.stored, self.parameters)
 
     @property
+    def as_weights(self) -> Operand:
+        return Operand(*as_hybrid_weights(self.stored, self.quantization)) if self.quantization else self
+
+    @property
     def parameters(self) -> Quantization:
         if self.quantization is None:
             raise UnsupportedError(f"an operand of {self.stored.dtype} that has no scale")
@@ -58,7 +62,7 @@ def _side_by_side(gates: Gates) -> Value:
     given = [gate for gate in gates if gate]
     if any(is_float(gate.stored.dtype) for gate in given):
         return compose.transpose(compose.concat([gate.real for gate in given], 0), (1, 0))
-    signed = [Operand(*as_hybrid_weights(gate.stored, gate.parameters)) for gate in given]
+    signed = [gate.as_weights for gate in given]
     columns = [(*compose.fixed(gate.stored.shape[:1]), 1) for gate in signed]
     scale, zero_point = (
         np.concatenate(
@@ -160,8 +164,7 @@ class Layer:
         total, recalled = (compose.narrow(term, 1, self.gates.index(gate) * units, units) for term in terms)
         total = self._rounded(self._rounded(total, scale) + recalled, scale)
         if peephole:
-            weights = Operand(*as_hybrid_weights(*peephole)) if peephole.quantization else peephole
-            total = self._rounded(total + weights.real * memory, scale)
+            total = self._rounded(total + peephole.as_weights.real * memory, scale)
         if norm:
             total = compose.normalize(total, [1], _NORM_EPSILON) * norm.real + self._bias(gate)
             total = self._rounded(total, _GATE_SCALE)

@@ -42,7 +42,10 @@ def read_tflite(data: memoryview, name: str, signature: str | None = None) -> Pr
     for variable, fetched in scope.fetched.items():
         state.keep(scope.graph, variable, fetched, scope.variables[variable])
     values = {tensor.name: value for tensor, value in scope.values.items()}
-    return Program(scope.graph, [tensor.port() for tensor in inputs], [tensor.port() for tensor in outputs], values)
+    inner = [tensor.port() for tensor in scope.values if tensor.is_quantized]
+    return Program(
+        scope.graph, list(map(Tensor.port, inputs)), list(map(Tensor.port, outputs)), values, inner_ports=inner
+    )
 
 
 def _signature_subgraph(file: File, signature: str | None) -> int:
@@ -191,7 +194,7 @@ class _Scope:
     ) -> None:
         handles, results = self.handles_of(inputs), [tensor for tensor in outputs if not tensor.is_handle]
         inputs = [tensor for tensor in inputs if not (tensor and tensor.is_handle)]
-        operands = [tensor and self.value(tensor) for tensor in inputs]
+        operands = [self.value(tensor) if tensor else None for tensor in inputs]
         gaps = [tensor.gap for tensor in (*inputs, *outputs) if tensor and tensor.gap]
         if importer is None:
             gaps.append("the custom operator" if self.file.operator_name(operator)[1] else "the operator")

@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.tflite.flatbuffer import File, numbers, text
+from tensorkiln.formats.tflite.ggml import GGML_TYPES, decode_ggml
 from tensorkiln.formats.tflite.sparse import densified
 from tensorkiln.ir.program import Port
 from tensorkiln.ir.types import FLOAT32, INT8, INT64, STRING, UINT8, Array, DType, is_integer, kind_of, value_range
@@ -103,6 +104,8 @@ def _read_tensor(file: File, stored: Any, name: str) -> Tensor:
     try:
         if file.is_circle and stored.compressionType:
             raise UnsupportedError("compressed weights")
+        if type_name in GGML_TYPES and len(data):
+            return replace(tensor, constant=decode_ggml(data, type_name, shape), dtype=FLOAT32)
         if tensor.dtype is None:
             raise UnsupportedError(f"tensors of the type {type_name}")
         if len(data):
@@ -134,7 +137,7 @@ def _read_constant(data: memoryview, tensor: Tensor, sparsity: Any) -> Array:
 def _unpacked(packed: Array, bits: int, *, signed: bool) -> Array:
     """The first element of a byte is in its lowest bits."""
     topmost = packed[:, None] << np.arange(8 - bits, -1, -bits, dtype=UINT8)
-    return (topmost.view(INT8 if signed else UINT8) >> (8 - bits)).ravel()
+    return np.ravel(topmost.view(INT8 if signed else UINT8) >> (8 - bits))
 
 
 def _strings(data: memoryview, count: int) -> Array:
