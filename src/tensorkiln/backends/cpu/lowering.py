@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -111,6 +111,8 @@ class Lowering:
         self.functions: dict[str, Code] = {}
         self.constants = Constants()
         self.views: dict[Value, View] = {}
+        self.packed: dict[Hashable, tuple[Callable[[], object], View]] = {}
+        """Weights that have been laid out already, each with a weak reference to its source."""
         self.bound: set[Symbol] = set()
         self.objects: list[Any] = []
         """Opaque constants, by handle."""
@@ -232,7 +234,11 @@ class Lowering:
             if self._unchecked and self._positions[self._unchecked[0]] < self._positions[user]:
                 continue  # the sizes are not yet known to fit
             if isinstance(user.operator, Concat):
-                return self.part(user, user.inputs.index(value))
+                position = user.inputs.index(value)
+                earlier = (part.shape[user.operator.axis] for part in user.inputs[:position])
+                if symbols.symbols_in(earlier) <= self.bound:  # a size may cancel in the whole, and be read later
+                    return self.part(user, position)
+                continue
             if (whole := self._destination(user.output)) and (view := whole.reshaped(value.shape)):
                 return view
         return None
