@@ -5,6 +5,7 @@ from support.rewrites import assert_keeps, assert_rewrites, floats, rewritten
 from tensorkiln.compose import apply, elementwise, matmul, mean, normalize, reduce, reshape, sigmoid, softmax, sqrt
 from tensorkiln.ir.printer import format_graph
 from tensorkiln.ops.matmul import Attention
+from tensorkiln.passes.attention import ATTENTION
 from tensorkiln.passes.patterns import PATTERNS
 from tensorkiln.passes.simplify import SIMPLIFY
 
@@ -96,7 +97,7 @@ def test_attention(logits, scale, count):
     def function(q, k, v, bias):
         return matmul(softmax(logits(q, k, bias), -1), v)
 
-    assert_rewrites(PATTERNS, function, lambda *inputs: apply(Attention(scale), *inputs[:count]), *HEADS)
+    assert_rewrites(ATTENTION, function, lambda *inputs: apply(Attention(scale), *inputs[:count]), *HEADS)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +112,7 @@ def test_attention(logits, scale, count):
     ],
 )
 def test_formulas_that_are_no_attention(function):
-    assert_keeps(PATTERNS, function, *HEADS)
+    assert_keeps(ATTENTION, function, *HEADS)
 
 
 def test_heads_that_were_merged_into_the_batch_are_split_again():
@@ -122,4 +123,25 @@ def test_heads_that_were_merged_into_the_batch_are_split_again():
         q, v = reshape(q, (6, 3, 4)), reshape(v, (6, 5, 2))
         return reshape(apply(Attention(1.0), *(reshape(x, (2, 3, *x.shape[1:])) for x in (q, k, v))), (6, 3, 2))
 
-    assert_rewrites(PATTERNS, function, expected, floats(2, 3, 3, 4), floats(6, 4, 5), floats(2, 3, 5, 2))
+    assert_rewrites(ATTENTION, function, expected, floats(2, 3, 3, 4), floats(6, 4, 5), floats(2, 3, 5, 2))
+
+
+def test_attention_that_turns_nan_weights_into_zeros():
+    def function(q, k, v, bias):
+        weights = softmax(matmul(q, k) + bias, -1)
+        return matmul(elementwise("where", ~elementwise("equal", weights, weights), 0, weights), v)
+
+    assert_rewrites(ATTENTION, function, lambda *inputs: apply(Attention(1.0, True), *inputs), *HEADS)
+
+
+def test_attention_whose_mask_is_added_between_reshapes():
+    def function(q, k, v, bias):
+        return matmul(softmax(reshape(reshape(matmul(q, k), (2, 3, 3, 5)) + bias, (6, 3, 5)), -1), v)
+
+    def expected(q, k, v, bias):
+        split = [reshape(x, (2, 3, *x.shape[1:])) for x in (q, k, v)]
+        return reshape(apply(Attention(1.0), *split, bias), (6, 3, 2))
+
+    assert_rewrites(
+        ATTENTION, function, expected, floats(6, 3, 4), floats(6, 4, 5), floats(6, 5, 2), floats(2, 1, 3, 5)
+    )

@@ -99,7 +99,7 @@ def _input_types(ports: Sequence[Port], arrays: Sequence[Any] | None) -> tuple[l
             repeats = sum(name == declared for name, _ in named)
             named[declared, extent] = Symbol(declared + "'" * repeats)
         if extent is not None:
-            bindings[named[declared, extent]] = extent
+            bindings[named[declared, extent]] = named[declared, extent].typical = extent
         return named[declared, extent].size
 
     types: list[Type] = []

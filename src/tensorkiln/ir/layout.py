@@ -12,8 +12,13 @@ def estimate(size: Size) -> int:
     """A plausible value, for choices that affect only speed."""
     if isinstance(size, int):
         return size
-    typical = {symbol: min(TYPICAL_EXTENT, symbol.upper) for symbol in symbols.symbols_in([size])}
+    typical = {symbol: symbol.typical or min(TYPICAL_EXTENT, symbol.upper) for symbol in symbols.symbols_in([size])}
     return max(symbols.evaluate(size, typical), 1)
+
+
+def is_predictable(size: Size) -> bool:
+    """Whether `estimate` rests on real inputs."""
+    return all(symbol.typical is not None for symbol in symbols.symbols_in([size]))
 
 
 def inverse(permutation: tuple[int, ...]) -> tuple[int, ...]:

@@ -40,6 +40,8 @@ class Symbol(Atom):
         super().__init__(lower, upper)
         self.name = name or f"size{self.serial}"
         self.symbols = frozenset([self])
+        self.typical: int | None = None
+        """A value that it has been seen to take, for choices that affect only speed."""
 
     def __repr__(self) -> str:
         return self.name

@@ -71,6 +71,8 @@ class Attention(Operator):
     """`softmax(scale * queries @ keys + bias) @ values`. Keys are [..., depth, positions]; the bias is optional."""
 
     scale: float
+    zeroes_invalid_rows: bool = False
+    """A row whose softmax is NaN, as when every position is masked, gives zeros."""
 
     def infer(self, inputs: Sequence[TensorType], require: Requirements) -> list[TensorType]:
         queries, keys, values, *bias = inputs
@@ -81,7 +83,8 @@ class Attention(Operator):
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         queries, keys, values, *bias = inputs
-        return [softmax(sum(bias, queries @ keys * self.scale), -1) @ values]
+        weights = softmax(sum(bias, queries @ keys * self.scale), -1)
+        return [(np.where(np.isnan(weights), 0, weights) if self.zeroes_invalid_rows else weights) @ values]
 
     def multiply_adds(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Size:
         queries, keys, values = inputs[:3]

@@ -7,25 +7,15 @@ from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.types import FLOAT32, is_float
 from tensorkiln.ops.elementwise import Elementwise
-from tensorkiln.ops.matmul import Attention, MatMul
-from tensorkiln.ops.movement import Reshape
-from tensorkiln.ops.reduction import Normalize, Reduce, Softmax
-from tensorkiln.passes.driver import RulePass, absorbed, absorbed_call, produced, rule, scalar
+from tensorkiln.ops.reduction import Normalize, Reduce
+from tensorkiln.passes.driver import RulePass, absorbed, absorbed_call, rule, scalar
+from tensorkiln.passes.matching import unscaled, with_scalar
 
 _CONSTANT_TOLERANCE = 2e-7  # a constant such as sqrt(2), rounded to float32
 
 
-def _with_scalar(x: Value, function: str) -> tuple[Value, float] | None:
-    """(y, c) where x is `y function c`; for add and multiply, c may come first."""
-    operands = absorbed_call(x, function) or ()
-    for y, other in (operands, operands[::-1])[: 1 if function == "divide" else 2] if operands else ():
-        if scalar(other) is not None:
-            return y, float(scalar(other))
-    return None
-
-
 def _mean_of(x: Value) -> tuple[Value, tuple[int, ...]] | None:
-    total, count = _with_scalar(x, "divide") or (x, 1)
+    total, count = with_scalar(x, "divide") or (x, 1)
     found = absorbed(total, Reduce)
     if not found or found[0].combiner != "add":
         return None
@@ -35,7 +25,7 @@ def _mean_of(x: Value) -> tuple[Value, tuple[int, ...]] | None:
 
 def _root_mean_square(root: Value, x: Value) -> tuple[tuple[int, ...], float] | None:
     """(axes, epsilon) where root = sqrt(mean(x * x) + epsilon)."""
-    if not (variance := absorbed_call(root, "sqrt")) or not (shifted := _with_scalar(variance[0], "add")):
+    if not (variance := absorbed_call(root, "sqrt")) or not (shifted := with_scalar(variance[0], "add")):
         return None
     mean = _mean_of(shifted[0])
     return (mean[1], shifted[1]) if mean and absorbed_call(mean[0], "multiply") == (x, x) else None
@@ -69,12 +59,12 @@ def gelu(operator: Elementwise, *operands: Value) -> Value | None:
     if operator.function != "multiply" or operands[0].dtype != FLOAT32:
         return None
     for gate, other in (operands, operands[::-1]):
-        gate, half = _with_scalar(gate, "multiply") or (gate, 1.0)
-        shifted = _with_scalar(gate, "add")
+        gate, half = with_scalar(gate, "multiply") or (gate, 1.0)
+        shifted = with_scalar(gate, "add")
         if not shifted or shifted[1] != 1 or not (argument := absorbed_call(shifted[0], "erf")):
             continue
-        x, scale = _unscaled(argument[0])
-        factor, weight = (x, 1.0) if other is x else _unscaled(other)
+        x, scale = unscaled(argument[0])
+        factor, weight = (x, 1.0) if other is x else unscaled(other)
         if factor is x and math.isclose(scale, math.sqrt(0.5), rel_tol=_CONSTANT_TOLERANCE):
             return compose.elementwise("gelu", x) * (2 * half * weight)
     return None
@@ -83,7 +73,7 @@ def gelu(operator: Elementwise, *operands: Value) -> Value | None:
 @rule(Elementwise)
 def merge_halving(operator: Elementwise, *operands: Value) -> Value | None:
     """(x * 2) * 0.5, which `gelu` leaves where the half comes last."""
-    doubled = _with_scalar(operands[0], "multiply") if operator.function == "multiply" else None
+    doubled = with_scalar(operands[0], "multiply") if operator.function == "multiply" else None
     is_gelu = doubled and absorbed_call(doubled[0], "gelu")
     return doubled[0] if doubled and is_gelu and (doubled[1], scalar(operands[1])) == (2, 0.5) else None
 
@@ -97,44 +87,4 @@ def silu(operator: Elementwise, *operands: Value) -> Value | None:
     return None
 
 
-def _unscaled(x: Value) -> tuple[Value, float]:
-    if found := _with_scalar(x, "multiply"):
-        return found
-    found = _with_scalar(x, "divide")
-    return (found[0], 1 / found[1]) if found and found[1] else (x, 1.0)
-
-
-@rule(MatMul)
-def attention(operator: MatMul, weights: Value, values: Value) -> Value | None:
-    """softmax(queries @ keys * scale + bias) @ values."""
-    found = absorbed(weights, Softmax)
-    if not found or found[0] != Softmax(weights.rank - 1) or values.dtype != FLOAT32:
-        return None
-    [logits] = found[1]
-    terms = absorbed_call(logits, "add")
-    for scaled, *bias in (terms, terms[::-1]) if terms else [(logits,)]:
-        scores, scale = _unscaled(scaled)
-        if (product := absorbed(scores, MatMul)) and scores.shape[-2:].count(1) == logits.shape[-2:].count(1):
-            (queries, query_scale), (keys, key_scale) = map(_unscaled, product[1])
-            scale *= query_scale * key_scale
-            if math.isfinite(scale) and isinstance(queries.shape[-1], int) and isinstance(values.shape[-1], int):
-                return compose.apply(Attention(scale), queries, keys, values, *bias)
-    return None
-
-
-@rule(Attention)
-def attention_by_head(operator: Attention, *inputs: Value) -> Value | None:
-    """Some exporters merge the batch and the heads into one axis, which would cost a copy of each operand."""
-    found = [produced(x, Reshape) for x in inputs[:1] + inputs[2:3]]
-    sources = [each[1][0] for each in found if each]
-    if len(inputs) != 3 or len(sources) != 2 or any(x.rank != 3 or x.shape[0] != inputs[0].shape[0] for x in inputs):
-        return None
-    if any(source.rank != 4 or source.shape[2:] != x.shape[1:] for source, x in zip(sources, inputs[::2], strict=True)):
-        return None
-    split = [compose.apply(Reshape((*sources[0].shape[:2], *x.shape[1:])), x) for x in inputs]
-    return compose.apply(Reshape((*inputs[0].shape[:2], inputs[2].shape[2])), compose.apply(operator, *split))
-
-
-PATTERNS = RulePass(
-    "patterns", [root_mean_square_norm, layer_norm, gelu, merge_halving, silu, attention, attention_by_head]
-)
+PATTERNS = RulePass("patterns", [root_mean_square_norm, layer_norm, gelu, merge_halving, silu])

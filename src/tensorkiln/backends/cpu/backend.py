@@ -23,6 +23,7 @@ from tensorkiln.backends.views import Buffer, View
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Graph, Node, Value
 from tensorkiln.ir.types import TensorType
+from tensorkiln.passes.attention import ATTENTION
 from tensorkiln.passes.decompose import DECOMPOSE
 from tensorkiln.passes.deduplicate import Deduplicate
 from tensorkiln.passes.driver import Pass, run_passes
@@ -62,6 +63,7 @@ class CpuBackend:
             SIMPLIFY,
             Deduplicate(),
             PATTERNS,
+            ATTENTION,
             LAYOUT,
             replace(SIMPLIFY, name="simplify-layout"),
             QUANTIZED,

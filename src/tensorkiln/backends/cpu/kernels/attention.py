@@ -6,7 +6,6 @@ left operand, which is read as it lies, and the softmax needs no work across lan
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -46,14 +45,14 @@ def attention(lowering: Lowering, job: Job) -> None:
     output = lowering.views[job.output] = lowering.temporary(FLOAT32, shape, order)
     multiply_adds = job.operator.multiply_adds([x.tensor for x in job.inputs], [job.output.tensor])
     with lowering.kernel("attention", multiply_adds) as kernel:
-        _Attention(lowering, kernel, job.operator.scale, queries, keys, values, terms, output).write(multiply_adds)
+        _Attention(lowering, kernel, job.operator, queries, keys, values, terms, output).write(multiply_adds)
 
 
 @dataclass
 class _Attention:
     lowering: Lowering
     kernel: Kernel
-    scale: float
+    operator: Attention
     queries: View
     keys: View
     values: View
@@ -159,12 +158,15 @@ class _Attention:
             factors = [1 / total.get() for total in totals]
             for row in code.loop(0, self.value_depth):
                 for address, factor in zip(self._places(sums, row, width), factors, strict=True):
-                    vectors.store(address, vectors.load(address) * factor)
+                    average = vectors.load(address) * factor
+                    if self.operator.zeroes_invalid_rows:  # a valid row's total is at least its peak's 1
+                        average = (factor <= 2).select(average, 0)
+                    vectors.store(address, average)
 
     def _score(self, product: Number, position: Sequence[Index], place: int, count: Index) -> Number:
         if not self.bias:
-            return product if math.isclose(self.scale, 1) else product * self.scale
+            return product if self.operator.scale == 1 else product * self.operator.scale
         bias = self.kernel.tensor(self.bias)
         pointer = bias.at(*position) + place * self.lanes * bias.strides[-1]
         mask = None if bias.strides[-1] == 0 else self.vectors.first(count - place * self.lanes)
-        return product.multiply_add(self.scale, self.vectors.load(pointer, mask, bias.strides[-1]))
+        return product.multiply_add(self.operator.scale, self.vectors.load(pointer, mask, bias.strides[-1]))

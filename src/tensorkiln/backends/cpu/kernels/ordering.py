@@ -38,7 +38,8 @@ def sorting_key(x: Number, *, reverse: bool = False) -> Number:
         return ~key if reverse else key
     magnitude, infinity = bits & highest, int(np.array(np.inf, x.dtype).view(bits.dtype))
     key = (bits >= 0 if reverse else bits < 0).select(-magnitude, magnitude)
-    return (magnitude > infinity).select(highest, key)
+    ordered: Number = (magnitude > infinity).select(highest, key)
+    return ordered
 
 
 class Heap:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 
 import numpy as np
@@ -25,10 +26,14 @@ def pack_panels(lowering: Lowering, matrices: Array | View, width: int, *, reuse
     """
     if isinstance(matrices, View):
         return _pack_at_run_time(lowering, matrices, width, reused)
+    key = (matrices.ctypes.data, matrices.shape, matrices.strides, matrices.dtype, width)
+    if (earlier := lowering.packed.get(key)) and earlier[0]() is not None:  # the memory holds the same weights still
+        return earlier[1]
     *batch, depth, columns = matrices.shape
     view, packed = lowering.constants.blank((*batch, -(-columns // width), depth, width), matrices.dtype)
     for panel, start in enumerate(range(0, columns, width)):
         packed[..., panel, :, : min(width, columns - start)] = matrices[..., start : start + width]
+    lowering.packed[key] = (weakref.ref(matrices.base if isinstance(matrices.base, np.ndarray) else matrices), view)
     return view
 
 

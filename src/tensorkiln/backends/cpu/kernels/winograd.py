@@ -94,7 +94,7 @@ class _Winograd:
         target, threads, lanes = self.kernel.target, self.lowering.threads, self.vectors.lanes
         fitting = target.level2_bytes // 3 // (self.positions * self.depth * FLOAT32.itemsize)
         wanted = min(max(fitting, _FEWEST_BLOCK_TILES), _MOST_BLOCK_TILES)
-        self.groups = 1
+        self.groups: symbols.Size = 1
         if isinstance(self.tiles, int):
             blocks = max(round(self.tiles / wanted), 1)
             if blocks < 2 * threads:
@@ -102,18 +102,18 @@ class _Winograd:
             if self.groups == 1 and self.tiles >= threads * _FEWEST_BLOCK_TILES // 2:
                 blocks = -(-blocks // threads) * threads
             self.block = -(-self.tiles // blocks)
-            self.shape = choose_shape(target, lanes, self.block, -(-self.columns // self.groups))
+            self.shape = choose_shape(target, lanes, self.block, symbols.ceiling_quotient(self.columns, self.groups))
         else:
             self.shape = choose_shape(target, lanes, self.tiles, self.columns)
             self.block = wanted // self.shape.rows * self.shape.rows
-            if self.positions * self.pieces * self.depth * self.columns * FLOAT32.itemsize > target.level2_bytes:
-                self.groups = max(min(threads, self.columns // (2 * _FEWEST_GROUP_COLUMNS)), 1)
+            few_blocks = symbols.less(self.source.shape[0] * self.tiles, 4 * threads * self.block)
+            self.groups = symbols.select(few_blocks, max(min(threads, self.columns // _FEWEST_GROUP_COLUMNS), 1), 1)
 
     def write(self) -> None:
         kernel, batch = self.kernel, self.source.shape[0]
         packed = pack_panels(self.lowering, _transformed_weights(self.weights, self.axes), self.width)
         panels, steps = -(-self.columns // self.width), self.pieces * self.depth
-        group_panels = -(-panels // self.groups)
+        group_panels = kernel.index(symbols.ceiling_quotient(panels, self.groups))
         cycles = batch * self.tiles * self.positions * steps * panels * self.shape.vectors // 2
         for group, image, block in kernel.tasks(
             (self.groups, batch, symbols.ceiling_quotient(self.tiles, self.block)), cycles

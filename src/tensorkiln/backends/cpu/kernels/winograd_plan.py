@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from tensorkiln.backends.cpu.target import Target
 from tensorkiln.backends.toom_cook import LENGTHS, MinimalFilter
 from tensorkiln.ir import symbols
+from tensorkiln.ir.layout import estimate, is_predictable
 from tensorkiln.ir.symbols import Shape, Size
 from tensorkiln.ir.types import FLOAT32
 from tensorkiln.ops.windows import Window
@@ -51,7 +52,14 @@ def plan_axes(
     if max(window.strides) > 1 or len(spatial) > 2 or min(depth, columns) < _FEWEST_CHANNELS:
         return None
     open_axes = sum(not isinstance(size, int) for size in spatial)
-    typical = [size if isinstance(size, int) else round(_TYPICAL_OPEN_PIXELS ** (1 / open_axes)) for size in spatial]
+    typical = [
+        size
+        if isinstance(size, int)
+        else estimate(size)
+        if is_predictable(size)
+        else round(_TYPICAL_OPEN_PIXELS ** (1 / open_axes))
+        for size in spatial
+    ]
     lanes = target.lanes(FLOAT32)
 
     def cycles(filters: tuple[MinimalFilter, ...]) -> float:

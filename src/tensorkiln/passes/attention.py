@@ -1,0 +1,87 @@
+"""Recognises attention, in the forms that exporters write it."""
+
+import math
+
+from tensorkiln import compose
+from tensorkiln.ir import symbols
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.symbols import Shape
+from tensorkiln.ir.types import FLOAT32
+from tensorkiln.ops.matmul import Attention, MatMul
+from tensorkiln.ops.movement import Reshape
+from tensorkiln.ops.reduction import Softmax
+from tensorkiln.passes.driver import RulePass, absorbed, absorbed_call, produced, result, rule, scalar
+from tensorkiln.passes.matching import unscaled
+
+
+def _without_nan(x: Value) -> Value | None:
+    """y, where x is where(isnan(y), 0, y)."""
+    if not (choice := absorbed_call(x, "where")) or scalar(choice[1]) != 0 or len(choice[2].users) != 2:
+        return None
+    negated = absorbed_call(choice[0], "not")
+    return choice[2] if negated and absorbed_call(negated[0], "equal") == (choice[2], choice[2]) else None
+
+
+def _same_matrices(x: Value) -> Value:
+    """Looks through a reshape that only regroups the leading axes."""
+    found = absorbed(x, Reshape)
+    return found[1][0] if found and found[1][0].shape[-2:] == x.shape[-2:] else x
+
+
+def _regrouped(x: Value, before: Shape, after: Shape) -> Value | None:
+    """An operand whose leading axes broadcast to `before`, for the same matrices arranged as `after`."""
+    if before == after:
+        return x
+    if symbols.product(x.shape[:-2]) not in (1, symbols.product(before)):
+        return None
+    leading = (1,) * len(after) if symbols.product(x.shape[:-2]) == 1 else after
+    return compose.apply(Reshape((*leading, *x.shape[-2:])), x)
+
+
+@rule(MatMul)
+def attention(operator: MatMul, weights: Value, values: Value) -> Value | None:
+    """softmax(queries @ keys * scale + bias) @ values."""
+    guarded = _without_nan(weights)
+    softmax = guarded or _same_matrices(weights)
+    found = absorbed(softmax, Softmax, users=2 if guarded else 1)
+    if not found or found[0] != Softmax(softmax.rank - 1) or values.dtype != FLOAT32:
+        return None
+    logits = _same_matrices(found[1][0])
+    terms = absorbed_call(logits, "add")
+    for scaled, *bias in (terms, terms[::-1]) if terms else [(logits,)]:
+        unshaped, scale = unscaled(scaled)
+        scores = _same_matrices(unshaped)
+        if not (product := absorbed(scores, MatMul)) or [n == 1 for n in unshaped.shape] != [
+            n == 1 for n in logits.shape
+        ]:
+            continue
+        (queries, query_scale), (keys, key_scale) = map(unscaled, product[1])
+        scale *= query_scale * key_scale
+        if not math.isfinite(scale) or not isinstance(queries.shape[-1], int) or not isinstance(values.shape[-1], int):
+            continue
+        batch = logits.shape[:-2]
+        if weights.shape[:-2] != batch and weights.shape[:-2] != result().shape[:-2]:
+            continue
+        sources = ((queries, scores), (keys, scores), (values, weights))
+        operands = [operand for x, matrix in sources if (operand := _regrouped(x, matrix.shape[:-2], batch))]
+        if len(operands) == 3:
+            bias = [term for term in bias if term.constant is None or term.constant.any()]
+            attended = compose.apply(Attention(scale, zeroes_invalid_rows=bool(guarded)), *operands, *bias)
+            return compose.apply(Reshape(result().shape), attended) if weights.shape[:-2] != batch else attended
+    return None
+
+
+@rule(Attention)
+def attention_by_head(operator: Attention, *inputs: Value) -> Value | None:
+    """Some exporters merge the batch and the heads into one axis, which would cost a copy of each operand."""
+    found = [produced(x, Reshape) for x in inputs[:1] + inputs[2:3]]
+    sources = [each[1][0] for each in found if each]
+    if len(inputs) != 3 or len(sources) != 2 or any(x.rank != 3 or x.shape[0] != inputs[0].shape[0] for x in inputs):
+        return None
+    if any(source.rank != 4 or source.shape[2:] != x.shape[1:] for source, x in zip(sources, inputs[::2], strict=True)):
+        return None
+    split = [compose.apply(Reshape((*sources[0].shape[:2], *x.shape[1:])), x) for x in inputs]
+    return compose.apply(Reshape((*inputs[0].shape[:2], inputs[2].shape[2])), compose.apply(operator, *split))
+
+
+ATTENTION = RulePass("attention", [attention, attention_by_head])
