@@ -51,7 +51,7 @@ def settings(features):
     return {"fused_activation_function": "TANH", **clips}
 
 
-def assert_like_litert_over_100_calls(model, feeds, tolerance=1e-5, steps=1):
+def assert_like_litert_over_100_calls(model, feeds, tolerance=1e-5):
     def draw(like, seed):
         real = floats(*like.shape, seed=seed)
         return real if like.dtype == np.float32 else np.rint(real * 32).clip(-128, 127).astype(np.int8)
@@ -63,10 +63,11 @@ def assert_like_litert_over_100_calls(model, feeds, tolerance=1e-5, steps=1):
         loaded = tensorkiln.load(model, backend=backend)
         first = loaded.run(all_feeds[0])
         for feeds, wanted in zip(all_feeds[1:], expected[1:], strict=True):
-            assert_results(loaded, loaded.run(feeds), wanted, tolerance, steps)
+            assert_results(loaded, loaded.run(feeds), wanted, tolerance, steps=0)
+        assert loaded.fallbacks == []
         loaded.reset()
         np.testing.assert_equal(loaded.run(all_feeds[0]), first)
-        assert_results(loaded, first, expected[0], tolerance, steps)
+        assert_results(loaded, first, expected[0], tolerance, steps=0)
 
 
 @pytest.mark.parametrize("features", FEATURES, ids="-".join)

@@ -73,8 +73,10 @@ def text(string: bytes | None) -> str:
 class File:
     """`model` is the schema's object tree, whose vectors are views of `data`."""
 
-    def __init__(self, data: memoryview, name: str) -> None:
+    def __init__(self, data: memoryview, name: str, namespace: str = "") -> None:
         self.data, self.is_circle = data, data[4:8] == CIRCLE
+        self.namespace = namespace
+        """Starts the name of each variable, to keep it apart from those of other files in one program."""
         with _unpacking(name):
             root = circle.Model.Model.GetRootAs(data)
             self.model: Any = circle.Model.ModelT.InitFromObj(root)

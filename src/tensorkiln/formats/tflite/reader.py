@@ -30,8 +30,8 @@ _KERNEL_HINTS = ("asymmetric_quantize_inputs", "quantized_bias_type", "pot_scale
 """Options that choose among ways to approximate the same real result."""
 
 
-def read_tflite(data: memoryview, name: str, signature: str | None = None) -> Program:
-    file = File(data, name)
+def read_tflite(data: memoryview, name: str, signature: str | None = None, namespace: str = "") -> Program:
+    file = File(data, name, namespace)
     scope = _Scope(file, (_signature_subgraph(file, signature),))
     inputs, outputs = scope.declared(scope.stored.inputs), scope.declared(scope.stored.outputs)
     if not outputs:
@@ -116,7 +116,7 @@ class _Scope:
             self.values[tensor] = value
 
     def variable_name(self, tensor: Tensor) -> str:
-        return f"{self.path[-1]}:{tensor.name}"
+        return f"{self.file.namespace}{self.path[-1]}:{tensor.name}"
 
     def variable(self, name: str, declared: Tensor) -> Value:
         if name not in self.variables:
@@ -161,7 +161,8 @@ class _Scope:
         match name, inputs, outputs:
             case "VAR_HANDLE", [], [_]:
                 options, _ = self.file.options(operator)
-                self.bind_handles(outputs, [f"{options.get('container', '')}/{options.get('shared_name', '')}"])
+                shared = f"{options.get('container', '')}/{options.get('shared_name', '')}"
+                self.bind_handles(outputs, [self.file.namespace + shared])
             case "READ_VARIABLE", [Tensor(is_handle=True)], [Tensor(gap="", is_handle=False) as tensor]:
                 self.define(tensor, self.variable(self.handles_of(inputs)[0], tensor))
             case "ASSIGN_VARIABLE", [Tensor(is_handle=True), Tensor(gap="", is_handle=False) as tensor], []:

@@ -6,10 +6,12 @@ from typing import Literal
 from tensorkiln import compose
 from tensorkiln.errors import ModelError
 from tensorkiln.formats.tflite.calls import ACTIVATIONS, Activation
+from tensorkiln.formats.tflite.integer_lstm_layer import IntegerLayer
 from tensorkiln.formats.tflite.lstm_layer import Layer, Operand
 from tensorkiln.formats.tflite.table import imports
 from tensorkiln.formats.tflite.tensors import Tensor
 from tensorkiln.ir.graph import Value
+from tensorkiln.ir.types import is_float
 
 Operands = Sequence[Operand | None]
 
@@ -35,7 +37,8 @@ def _layer(
     if not hidden or not memory:
         raise ModelError("its states are missing")
     gates = weights[0:4], weights[4:8], (weights[8], weights[9], None, weights[10]), weights[11:15], norms
-    return Layer(*gates, weights[15], weights[16], hidden, memory, ACTIVATIONS[activation], *clips, intermediates)
+    kind = Layer if is_float(hidden.stored.dtype) else IntegerLayer
+    return kind(*gates, weights[15], weights[16], hidden, memory, ACTIVATIONS[activation], *clips, intermediates)
 
 
 def _time_first(x: Value, time_major: bool) -> Value:
