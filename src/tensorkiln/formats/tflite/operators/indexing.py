@@ -1,0 +1,129 @@
+"""Reading and writing at positions that a tensor names, and look-up tables."""
+
+from typing import Literal
+
+from tensorkiln import compose
+from tensorkiln.compose import indexing
+from tensorkiln.compose.searching import count_not_above
+from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.formats.tflite.operators.casts import declared_dtype
+from tensorkiln.formats.tflite.operators.convolutions import require_real
+from tensorkiln.formats.tflite.operators.shapes import extents
+from tensorkiln.formats.tflite.table import imports
+from tensorkiln.formats.tflite.tensors import Tensor
+from tensorkiln.ir import symbols
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.types import INT8, UINT8, is_float
+
+
+@imports("GATHER_ND")
+def gather_tuples(x: Value, tuples: Value) -> Value:
+    return indexing.gather_tuples(x, tuples)
+
+
+@imports("SCATTER_ND", raw=True)
+def scatter_tuples(tuples: Value, updates: Value, shape: Value) -> Value:
+    """As in LiteRT, the stored integers of a quantised tensor are summed, from 0."""
+    return indexing.scatter_tuples(compose.full(extents(shape), 0, updates.dtype), tuples, updates, "add")
+
+
+@imports("SPARSE_TO_DENSE", ignores=("validate_indices",))
+def sparse_to_dense(indices: Value, shape: Value, elements: Value, default: Value) -> Value:
+    tuples = indices if indices.rank == 2 else compose.reshape(indices, (indices.tensor.count, 1))
+    dense = compose.full(extents(shape), default)
+    return indexing.scatter_tuples(dense, tuples, compose.expand(elements, tuples.shape[:1]))
+
+
+@imports("DYNAMIC_UPDATE_SLICE")
+def update_slice(x: Value, update: Value, starts: Value) -> Value:
+    """Each start is clamped so that the update fits."""
+    offsets = []
+    for start, count, extent in zip(compose.sizes(starts), update.shape, x.shape, strict=True):
+        compose.require(symbols.less_equal(count, extent), "an update of {} does not fit in {}", count, extent)
+        offsets.append(symbols.clamp(start, 0, extent - count))
+    partial = max((axis + 1 for axis in range(x.rank) if update.shape[axis] != x.shape[axis]), default=0)
+    positions = zip(indexing.coordinates(update.shape[:partial], partial), offsets, strict=False)
+    return indexing.scatter(x, [position + offset for position, offset in positions], update) if partial else update
+
+
+@imports("ONE_HOT")
+def one_hot(indices: Value, depth: Value, on: Value, off: Value, *, axis: int = 0) -> Value:
+    [count] = extents(depth, 1)
+    return indexing.one_hot(indices, count, axis, compose.reshape(on, ()), compose.reshape(off, ()))
+
+
+@imports("MATRIX_DIAG", raw=True)
+def diagonal_matrix(diagonal: Value) -> Value:
+    """As in LiteRT, the stored integers off the diagonal of a quantised matrix are 0."""
+    return set_diagonal(compose.full((*diagonal.shape, diagonal.shape[-1]), 0, diagonal.dtype), diagonal)
+
+
+@imports("MATRIX_SET_DIAG")
+def set_diagonal(x: Value, diagonal: Value) -> Value:
+    *outer, rows, columns = x.shape
+    expected = (*outer, symbols.minimum(rows, columns))
+    compose.builder().same_shape(diagonal.shape, expected, "the diagonals and what the matrices need")
+    by_row = compose.pad(diagonal, (0,) * diagonal.rank, (*(0,) * len(outer), rows - expected[-1]))
+    is_diagonal = compose.equal(indexing.diagonal_numbers(rows, columns), 0)
+    return compose.where(is_diagonal, compose.reshape(by_row, (*outer, rows, 1)), x)
+
+
+@imports("EMBEDDING_LOOKUP", raw=True)
+def embedding_lookup(
+    rows: Value, table: Value, *, input_tensors: tuple[Tensor, ...], output_tensors: tuple[Tensor, ...]
+) -> Value:
+    """Only the rows in use are dequantised."""
+    found, dtype = compose.gather(table, rows), declared_dtype(output_tensors[0])
+    if is_float(found.dtype) == is_float(dtype):
+        return compose.narrowed(found, dtype)
+    quantization = input_tensors[1].quantization
+    if quantization is None or table.dtype != INT8:
+        raise UnsupportedError(
+            f"rows of {dtype} from a table of {table.dtype}{'' if quantization else ' with no scale'}"
+        )
+
+    def for_rows(parameter: Value) -> Value:
+        return compose.gather(parameter, rows) if parameter.rank == table.rank else parameter
+
+    scale, zero_point = (for_rows(compose.tensor(array)) for array in (quantization.scale, quantization.zero_point))
+    return compose.narrowed(compose.dequantize(found, scale, zero_point), dtype)
+
+
+@imports("EMBEDDING_LOOKUP_SPARSE")
+def sparse_embedding_lookup(
+    rows: Value,
+    places: Value,
+    dense_shape: Value,
+    factors: Value,
+    table: Value,
+    *,
+    combiner: Literal["SUM", "MEAN", "SQRTN"] = "SUM",
+) -> Value:
+    """Rows whose places differ only in the last coordinate are combined. A place that has none gets zeros."""
+    require_real(factors, table)
+    bags, positions = extents(dense_shape)[:-1], indexing.tuple_positions(places)[:-1]
+    if len(bags) != len(positions):
+        raise ModelError(f"places of {len(positions) + 1} coordinates do not fit {len(bags) + 1} axes")
+
+    def summed(terms: Value) -> Value:
+        tuples = compose.narrow(places, -1, 0, len(bags))
+        return indexing.scatter_tuples(compose.full((*bags, *terms.shape[1:]), 0, terms.dtype), tuples, terms, "add")
+
+    factors = compose.along(factors, 0, table.rank)
+    total = summed(compose.gather(table, rows) * factors)
+    if combiner == "SUM":
+        return total
+    divisor = summed(factors) if combiner == "MEAN" else compose.sqrt(summed(factors * factors))
+    return compose.where(summed(compose.full(factors.shape, 1, factors.dtype)) > 0, total / divisor, 0)
+
+
+@imports("HASHTABLE_LOOKUP", raw=True)
+def sorted_table_lookup(wanted: Value, keys: Value, table: Value) -> list[Value]:
+    """The row of each key, or zeros, and whether it was found. The keys are in order."""
+    compose.builder().same_shape(keys.shape, table.shape[:1], "the keys and the rows")
+    rows = compose.maximum(count_not_above(keys, wanted) - 1, 0)
+    found = compose.equal(compose.gather(keys, rows), wanted)
+    result = compose.where(
+        compose.along(found, 0, table.rank), compose.gather(table, rows), indexing.zero_of(table.dtype)
+    )
+    return [result, compose.cast(found, UINT8)]

@@ -1,0 +1,73 @@
+"""Batched products, convolutions of volumes, and normalisations across channels."""
+
+from tensorkiln import compose
+from tensorkiln.compose import normalization, windows
+from tensorkiln.compose.reductions import l2_norm
+from tensorkiln.formats.tflite.operators.convolutions import Padding, conv_transpose_to, require_real, window_over
+from tensorkiln.formats.tflite.table import imports
+from tensorkiln.ir import symbols
+from tensorkiln.ir.graph import Value
+
+_LEAST_NORM = 1e-6
+
+
+@imports("BATCH_MATMUL")
+def batch_matmul(a: Value, b: Value, *, adjoint_lhs: bool = False, adjoint_rhs: bool = False) -> Value:
+    left, right = (
+        compose.move_axis(x, -2, -1 if adjoint else -2) for x, adjoint in ((a, adjoint_lhs), (b, adjoint_rhs))
+    )
+    return compose.matmul(compose.widened(left), compose.widened(right))
+
+
+@imports("CONV_3D")
+def conv(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    padding: Padding,
+    stride_d: int,
+    stride_h: int,
+    stride_w: int,
+    dilation_d_factor: int,
+    dilation_h_factor: int,
+    dilation_w_factor: int,
+) -> Value:
+    require_real(x, weights, bias)
+    strides, dilations = (stride_d, stride_h, stride_w), (dilation_d_factor, dilation_h_factor, dilation_w_factor)
+    return windows.conv(x, weights, window_over(x.shape, padding, weights.shape[:-2], strides, dilations), bias=bias)
+
+
+@imports("CONV_3D_TRANSPOSE")
+def transpose_conv(
+    shape: Value,
+    weights: Value,
+    x: Value,
+    bias: Value | None = None,
+    *,
+    padding: Padding,
+    stride_d: int,
+    stride_h: int,
+    stride_w: int,
+    dilation_d_factor: int,
+    dilation_h_factor: int,
+    dilation_w_factor: int,
+) -> Value:
+    sizes = compose.sizes(shape)
+    strides, dilations = (stride_d, stride_h, stride_w), (dilation_d_factor, dilation_h_factor, dilation_w_factor)
+    window = window_over(sizes, padding, weights.shape[:-2], strides, dilations)
+    return conv_transpose_to(sizes, x, compose.move_axis(weights, -2, -1), bias, window)
+
+
+@imports("LOCAL_RESPONSE_NORMALIZATION")
+def local_response_norm(x: Value, *, radius: int, bias: float, alpha: float, beta: float) -> Value:
+    require_real(x)
+    reach = min(radius, symbols.upper_bound(x.shape[-1]))
+    return normalization.local_response_norm(x, -1, 2 * reach + 1, bias, alpha, beta)
+
+
+@imports("L2_NORMALIZATION")
+def l2_normalize(x: Value) -> Value:
+    require_real(x)
+    wide = compose.widened(x)
+    return wide / compose.maximum(l2_norm(wide, [-1]), _LEAST_NORM)
