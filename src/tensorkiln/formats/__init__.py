@@ -5,9 +5,15 @@ from tensorkiln.formats.source import Source
 from tensorkiln.formats.tflite import IDENTIFIERS
 from tensorkiln.ir.program import Program
 
+_ZIP_SIGNATURE = b"PK\x03\x04"
+
 
 def read(source: Source, signature: str | None = None) -> Program:
     """The format is told from the content. Each reader imports its own schema, which the others do without."""
+    if source.folder or source.data[:4] == _ZIP_SIGNATURE:
+        from tensorkiln.formats.nnpackage import read_package
+
+        return read_package(source, signature)
     if bytes(source.data[4:8]) in IDENTIFIERS:
         from tensorkiln.formats.tflite.reader import read_tflite
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from tensorkiln.errors import ModelError
 
 Location = str | os.PathLike[str] | bytes | bytearray | memoryview
+MANIFEST = "metadata/MANIFEST"
 _HUB_SCHEME = "hf://"
 _GIT_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
@@ -46,12 +47,15 @@ class Source:
     def __init__(self, location: Location) -> None:
         self._files: dict[Path, _MappedFile] = {}
         self._path: Path | None = None
+        self.folder: Path | None = None
+        """Set for a folder that has a manifest, which has no bytes of its own."""
         if isinstance(location, bytes | bytearray | memoryview):
             self.name, self.data = "the model's bytes", memoryview(bytes(location))
         elif isinstance(location, str | os.PathLike):
             self.name = os.fsdecode(location)
             self._path = locate(self.name)
-            self.data = self._map(self._path)
+            self.folder = self._path if os.path.lexists(self._path / MANIFEST) else None
+            self.data = memoryview(b"") if self.folder else self._map(self._path)
         else:
             raise ModelError(f"a model is a path, bytes or an {_HUB_SCHEME} name, not {type(location).__name__}")
 
