@@ -32,16 +32,20 @@ def noise(feeds):
     return lambda seed: {name: floats(*array.shape, seed=seed) for name, array in feeds.items()}
 
 
-def weights(*shape, seed=0, hybrid=False):
-    return Tensor(integers(np.int8, *shape, seed=seed), 0.003) if hybrid else floats(*shape, seed=seed, scale=0.3)
+def weights(*shape, seed=0, hybrid=None):
+    return (
+        Tensor(integers(np.int8, *shape, seed=seed, within=127).view(hybrid), 0.003)
+        if hybrid
+        else floats(*shape, seed=seed, scale=0.3)
+    )
 
 
-def direction(depth, seed=0, hybrid=False):
+def direction(depth, seed=0, hybrid=None):
     matrices = weights(4, depth, seed=seed, hybrid=hybrid), weights(4, 4, seed=seed, hybrid=hybrid)
     return *matrices, floats(4, seed=seed), variable((2, 4))
 
 
-@pytest.mark.parametrize(("hybrid", "tolerance"), [(False, 1e-5), (True, 0.03)])
+@pytest.mark.parametrize(("hybrid", "tolerance"), [(None, 1e-5), (np.int8, 0.03), (np.uint8, 0.03)])
 def test_one_step(hybrid, tolerance):
     """For hybrid weights, LiteRT rounds the input and the state to 8 bits."""
     options = schema("RNNOptions", fused_activation_function="RELU")
@@ -82,6 +86,13 @@ def test_svdf(rank, bias):
     assert_like_litert_for_long(model, noise(feeds))
 
 
+@pytest.mark.parametrize("hybrid", [np.int8, np.uint8])
+def test_hybrid_svdf(hybrid):
+    operands = floats(2, 5), weights(6, 5, hybrid=hybrid), weights(6, 4, hybrid=hybrid), floats(3), variable((2, 24))
+    model, feeds = single_operator("SVDF", *operands, options=schema("SVDFOptions", rank=2))
+    assert_like_litert_for_long(model, noise(feeds), 0.03)
+
+
 def test_integer_svdf():
     def draw(seed):
         return {"input0": integers(np.int8, 2, 5, seed=seed)}
@@ -95,10 +106,3 @@ def test_integer_svdf():
         options=schema("SVDFOptions", rank=2, fused_activation_function="RELU"),
     )
     assert_like_litert_for_long(model, draw)
-
-
-def test_unsigned_weights_are_refused():
-    _, *rest = direction(3)
-    model, _ = single_operator("RNN", floats(2, 3), Tensor(integers(np.uint8, 4, 3), 0.01), *rest)
-    with pytest.raises(tensorkiln.UnsupportedError, match=r"RNN.*uint8"):
-        tensorkiln.load(model)

@@ -79,9 +79,9 @@ def test_empty_segments_and_gaps_between_them():
     assert_gives(*single_operator("SEGMENT_SUM", x, segments, fed=2), [np.float32([x[0], [0, 0], [0, 0], x[1] + x[2]])])
 
 
-@pytest.mark.parametrize("scale", [0.02, np.float32([0.1, 0.2, 0.3, 0.4, 0.5])])
-def test_embedding_lookup_of_bytes(scale):
-    table = Tensor(integers(np.int8, 5, 6), scale)
+@pytest.mark.parametrize(("dtype", "scale"), [(np.int8, 0.02), (np.uint8, 0.02), (np.int8, [0.1, 0.2, 0.3, 0.4, 0.5])])
+def test_embedding_lookup_of_bytes(dtype, scale):
+    table = Tensor(integers(dtype, 5, 6), scale)
     assert_like_litert(*single_operator("EMBEDDING_LOOKUP", [4, 0, 4, 1], table, outputs=result()))
 
 

@@ -6,6 +6,7 @@ from tensorkiln import compose
 from tensorkiln.compose import indexing
 from tensorkiln.compose.searching import count_not_above
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.formats.tflite.calls import as_hybrid_weights
 from tensorkiln.formats.tflite.operators.casts import declared_dtype
 from tensorkiln.formats.tflite.operators.convolutions import require_real
 from tensorkiln.formats.tflite.operators.shapes import extents
@@ -13,7 +14,7 @@ from tensorkiln.formats.tflite.table import imports
 from tensorkiln.formats.tflite.tensors import Tensor
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.types import INT8, UINT8, is_float
+from tensorkiln.ir.types import UINT8, is_float
 
 
 @imports("GATHER_ND")
@@ -77,10 +78,9 @@ def embedding_lookup(
     if is_float(found.dtype) == is_float(dtype):
         return compose.narrowed(found, dtype)
     quantization = input_tensors[1].quantization
-    if quantization is None or table.dtype != INT8:
-        raise UnsupportedError(
-            f"rows of {dtype} from a table of {table.dtype}{'' if quantization else ' with no scale'}"
-        )
+    if quantization is None:
+        raise UnsupportedError(f"rows of {dtype} from a table of {table.dtype} that has no scale")
+    found, quantization = as_hybrid_weights(found, quantization)
 
     def for_rows(parameter: Value) -> Value:
         return compose.gather(parameter, rows) if parameter.rank == table.rank else parameter

@@ -1,22 +1,14 @@
 """Plain recurrent layers and the SVDF filter. Their states are variable tensors."""
 
-from collections.abc import Sequence
-
 from tensorkiln import compose
 from tensorkiln.compose.recurrent import PlainCell, affine, run_cell
-from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.errors import ModelError
 from tensorkiln.formats.tflite.calls import ACTIVATIONS, Activation, dequantized, quantized
 from tensorkiln.formats.tflite.operators.convolutions import require_real
 from tensorkiln.formats.tflite.table import imports
 from tensorkiln.formats.tflite.tensors import Tensor
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.types import FLOAT32, UINT8, is_integer
-
-
-def _refuse_unsigned(tensors: Sequence[Tensor | None]) -> None:
-    """Early converters stored signed weights under this type."""
-    if any(tensor and tensor.dtype == UINT8 for tensor in tensors):
-        raise UnsupportedError("operands of uint8")
+from tensorkiln.ir.types import FLOAT32, is_integer
 
 
 def _projected(x: Value, weights: Value, bias: Value | None = None) -> Value:
@@ -25,10 +17,18 @@ def _projected(x: Value, weights: Value, bias: Value | None = None) -> Value:
 
 
 def _run(
-    projected: Value, recurrence: Value, hidden: Value, activation: Activation, time_major: bool, reverse: bool = False
+    projected: Value,
+    state_weights: Value,
+    hidden: Value,
+    activation: Activation,
+    time_major: bool,
+    reverse: bool = False,
 ) -> list[Value]:
     """The outputs, laid out as the input is, and the last state."""
-    time_axis, cell = 0 if time_major else 1, PlainCell(compose.transpose(recurrence, (1, 0)), ACTIVATIONS[activation])
+    time_axis, cell = (
+        0 if time_major else 1,
+        PlainCell(compose.transpose(state_weights, (1, 0)), ACTIVATIONS[activation]),
+    )
     outputs, [last] = run_cell(cell, compose.move_axis(projected, time_axis, 0), [hidden], reverse=reverse)
     return [compose.move_axis(outputs, 0, time_axis), last]
 
@@ -37,42 +37,38 @@ def _run(
 def step(
     x: Value,
     weights: Value,
-    recurrence: Value,
+    state_weights: Value,
     bias: Value,
     hidden: Value,
     *,
     fused_activation_function: Activation = "NONE",
-    input_tensors: tuple[Tensor | None, ...],
 ) -> list[Value]:
-    _refuse_unsigned(input_tensors)
-    return [ACTIVATIONS[fused_activation_function](_projected(hidden, recurrence, _projected(x, weights, bias)))] * 2
+    return [ACTIVATIONS[fused_activation_function](_projected(hidden, state_weights, _projected(x, weights, bias)))] * 2
 
 
 @imports("UNIDIRECTIONAL_SEQUENCE_RNN", updates=("hidden",))
 def sequence(
     x: Value,
     weights: Value,
-    recurrence: Value,
+    state_weights: Value,
     bias: Value,
     hidden: Value,
     *,
     fused_activation_function: Activation = "NONE",
     time_major: bool = False,
-    input_tensors: tuple[Tensor | None, ...],
 ) -> list[Value]:
-    _refuse_unsigned(input_tensors)
-    return _run(_projected(x, weights, bias), recurrence, hidden, fused_activation_function, time_major)
+    return _run(_projected(x, weights, bias), state_weights, hidden, fused_activation_function, time_major)
 
 
 @imports("BIDIRECTIONAL_SEQUENCE_RNN", updates=("forward_hidden", "backward_hidden"))
 def bidirectional_sequence(
     x: Value,
     forward_weights: Value,
-    forward_recurrence: Value,
+    forward_state_weights: Value,
     forward_bias: Value,
     forward_hidden: Value,
     backward_weights: Value,
-    backward_recurrence: Value,
+    backward_state_weights: Value,
     backward_bias: Value,
     backward_hidden: Value,
     auxiliary: Value | None = None,
@@ -82,10 +78,8 @@ def bidirectional_sequence(
     fused_activation_function: Activation = "NONE",
     time_major: bool = False,
     merge_outputs: bool = False,
-    input_tensors: tuple[Tensor | None, ...],
 ) -> list[Value]:
     """An auxiliary input that has no weights of its own is the backward direction's input."""
-    _refuse_unsigned(input_tensors)
     forward = _projected(x, forward_weights, forward_bias)
     if auxiliary and forward_auxiliary_weights and backward_auxiliary_weights:
         forward = _projected(auxiliary, forward_auxiliary_weights, forward)
@@ -95,8 +89,8 @@ def bidirectional_sequence(
     else:
         backward = _projected(auxiliary or x, backward_weights, backward_bias)
     outputs, states = zip(
-        _run(forward, forward_recurrence, forward_hidden, fused_activation_function, time_major),
-        _run(backward, backward_recurrence, backward_hidden, fused_activation_function, time_major, reverse=True),
+        _run(forward, forward_state_weights, forward_hidden, fused_activation_function, time_major),
+        _run(backward, backward_state_weights, backward_hidden, fused_activation_function, time_major, reverse=True),
         strict=True,
     )
     return [*([compose.concat(outputs, -1)] if merge_outputs else outputs), *states]
@@ -118,7 +112,6 @@ def svdf(
 
     As in LiteRT, the integer form has no activation but the range of its output.
     """
-    _refuse_unsigned(input_tensors)
     (batch, _), (filters, length) = x.shape, time_weights.shape
     if rank < 1:
         raise ModelError(f"its rank is {rank}")
