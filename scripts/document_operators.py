@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes docs/operators.md from the table of ONNX importers."""
+"""Writes docs/operators.md from the tables of importers."""
 
 import textwrap
 from pathlib import Path
@@ -7,18 +7,23 @@ from pathlib import Path
 import onnx.defs
 
 from tensorkiln.formats.onnx.table import NEWEST_OPSETS, importers
+from tensorkiln.formats.tflite import table as tflite
+from tensorkiln.formats.tflite.flatbuffer import enumeration
 
 PAGE = Path(__file__).parents[1] / "docs/operators.md"
 OLDEST_OPSETS = {"": 7}
 DECODED_IN_PYTHON = {"ImageDecoder"}
+TAKEN_BY_THE_READER = {"ASSIGN_VARIABLE", "CALL_ONCE", "READ_VARIABLE", "VAR_HANDLE"}
+NOT_OPERATORS = {"CUSTOM", "DELEGATE", "PLACEHOLDER_FOR_GREATER_OP_CODES"}
 
 INTRODUCTION = """\
-# ONNX operators
+# Operators
 
-`scripts/document_operators.py` writes this page from the importer's table. [Differences](differences.md) lists where
+`scripts/document_operators.py` writes this page from the importers' tables. [Differences](differences.md) lists where
 answers differ from ONNX Runtime's, and what is refused for other reasons than an attribute's value.
+[Formats](formats.md) does so for [TFLite and Circle](#tflite-and-circle).
 
-Each operator has the meaning that it has in the model's own opset. Numbers after a name are the opsets at which
+Each ONNX operator has the meaning that it has in the model's own opset. Numbers after a name are the opsets at which
 separate importers take over. Functions that a model defines are inlined.
 
 On the CPU backend, a node that takes or gives strings, complex numbers, sequences, optionals or maps runs in NumPy.
@@ -58,6 +63,11 @@ def restrictions(operators):
     return [f"| {', '.join(names)} | `{attribute}` | {values} |" for (attribute, values), names in groups.items()]
 
 
+def restriction_table(operators):
+    rows = restrictions(operators)
+    return ["\n".join(["| Operators | Attribute | Supported values |", "|---|---|---|", *rows, ""])] if rows else []
+
+
 def section(domain):
     operators = {name: versions for (own, name), versions in sorted(importers().items()) if own == domain}
     standard = schemas(domain)
@@ -69,13 +79,29 @@ def section(domain):
         summary += f". Missing: {', '.join(missing) or 'none'}"
     entries = ", ".join(entry(name, versions, standard.get(name)) for name, versions in operators.items())
     parts = [f"## {domain or 'ai.onnx'}\n", paragraph(summary + "."), paragraph(entries)]
-    if rows := restrictions(operators):
-        parts.append("\n".join(["| Operators | Attribute | Supported values |", "|---|---|---|", *rows, ""]))
-    return "\n".join(parts)
+    return "\n".join(parts + restriction_table(operators))
+
+
+def tflite_section():
+    """Circle's own operators have negative codes."""
+    codes = {name: code for code, name in enumeration("BuiltinOperator").items() if name not in NOT_OPERATORS}
+    supported = {name for name, _ in tflite.importers()} | TAKEN_BY_THE_READER
+    families = {
+        "builtin operators": {name for name, code in codes.items() if code >= 0},
+        "operators of Circle's own": {name for name, code in codes.items() if code < 0},
+        "custom operators": supported - codes.keys(),
+    }
+    parts = ["## TFLite and Circle\n"]
+    for family, names in families.items():
+        parts.append(paragraph(f"{len(names & supported)} {family}: {', '.join(sorted(names & supported))}."))
+        if missing := sorted(names - supported):
+            parts.append(paragraph(f"Missing: {', '.join(missing)}."))
+    operators = {name: [importer] for (name, _), importer in sorted(tflite.importers().items())}
+    return "\n".join(parts + restriction_table(operators))
 
 
 def page():
-    return "\n".join([INTRODUCTION, *map(section, sorted({domain for domain, _ in importers()}))])
+    return "\n".join([INTRODUCTION, *map(section, sorted({domain for domain, _ in importers()})), tflite_section()])
 
 
 if __name__ == "__main__":
