@@ -2,8 +2,10 @@
 
 import math
 
+import numpy as np
 from support.draws import Draw, check_drawn, each_target
-from support.graphs import Case, opened, random_array
+from support.graphs import Case, assert_like_reference, opened, random_array
+from support.rewrites import floats
 
 from tensorkiln import compose
 from tensorkiln.ir import symbols
@@ -141,3 +143,14 @@ def mixed_graph(draw):
 @each_target
 def test_drawn_graphs(target):
     check_drawn(mixed_graph, target, 30)
+
+
+def test_a_part_whose_place_is_read_after_it_is_computed():
+    def insert(x, y, position):
+        new, at = compose.exp(y), symbols.clamp(compose.size(position), 0, 6)
+        return compose.concat([compose.narrow(x, 0, 0, at), new, compose.narrow(x, 0, at, 6 - at)], 0)
+
+    x, y = floats(6, 4), floats(2, 4)
+    comparison = assert_like_reference(insert, x, y, np.int64(2))
+    for position in (0, 6):
+        comparison.check(x, y, np.int64(position))

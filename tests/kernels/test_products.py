@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -54,6 +55,19 @@ def convolution(draw):
     return filtering(draw, groups, draw.choice(3, draw.extent(130 // groups)), draw.extent(130 // groups))
 
 
+def wide_convolution(draw):
+    """Of the kind that Winograd's forms serve."""
+    window, spatial = draw_window(draw, draw.choice(1, 2, 2))
+    window = replace(window, strides=(1,) * len(spatial))
+    depth, columns = (draw.choice(16, 33, 64, 72) for _ in range(2))
+    return draw.case(
+        lambda x, weights: windows.conv(x, weights, window),
+        draw.tensor((draw.extent(3), *spatial, depth), fixed=[-1]),
+        draw.tensor((*window.taps, depth, columns), constants=1),
+        depth=depth * math.prod(window.taps),
+    )
+
+
 def depthwise(draw):
     return filtering(draw, draw.extent(67, empty=0), 1, draw.choice(1, 1, 1, 2))
 
@@ -79,7 +93,7 @@ def pooling(draw):
 
 
 @each_target
-@pytest.mark.parametrize("recipe", [matmul, convolution, depthwise, transposed_convolution, pooling])
+@pytest.mark.parametrize("recipe", [matmul, convolution, wide_convolution, depthwise, transposed_convolution, pooling])
 def test_drawn_cases(recipe, target):
     check_drawn(recipe, target, 12)
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from support.draws import check_drawn, each_target
 from support.graphs import assert_like_reference, opened
+from support.rewrites import floats
 
 from tensorkiln import InputError, compose
 from tensorkiln.ops.indexing import Resize
@@ -53,6 +54,18 @@ def resize(draw):
 @pytest.mark.parametrize("recipe", [transpose, pad, gather, resize])
 def test_drawn_cases(recipe, target):
     check_drawn(recipe, target, 12)
+
+
+@each_target
+def test_padding_by_widths_that_are_read_at_run_time(target):
+    def function(x, widths):
+        widths = compose.sizes(widths)
+        return compose.pad(x, widths[:3], widths[3:], 2.0)
+
+    generator = np.random.default_rng(0)
+    comparison = assert_like_reference(function, opened(floats(2, 3, 20)), [1, 0, 2, 0, 1, 30], target=target)
+    for _ in range(100):
+        comparison.check(floats(*generator.choice([2, 3, 17, 40], 3)), generator.choice([0, 0, 1, 2, 19, -1], 6))
 
 
 @each_target
