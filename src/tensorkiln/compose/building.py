@@ -22,6 +22,7 @@ from tensorkiln.ops.movement import Reshape, Slice, replace_axis
 from tensorkiln.ops.sizes import Check, FromSizes, ToSizes
 
 _FREELY_FOLDED_ELEMENTS = 1 << 20  # past this, a result is folded only if it is not much larger than its inputs
+_MOST_SIZES_READ = 1 << 16
 _NO_BROADCAST = "the sizes {} and {} cannot be broadcast together"
 
 
@@ -152,7 +153,9 @@ class Builder(Requirements):
             return tuple(elements.ravel().tolist())
         if value not in self._read_sizes:
             bounds = (0, 1) if value.dtype == BOOL else (-symbols.LARGEST_EXTENT, symbols.LARGEST_EXTENT)
-            fresh = tuple(Symbol("", *bounds) for _ in range(self.fix(value.tensor.count)))
+            if (count := self.fix(value.tensor.count)) > _MOST_SIZES_READ:
+                raise ModelError(f"{value.type} has too many elements to be a list of sizes")
+            fresh = tuple(Symbol("", *bounds) for _ in range(count))
             [counted] = [value] if value.tensor.count == len(fresh) else self.apply(Reshape((len(fresh),)), value)
             self.apply(ToSizes(fresh), counted if value.dtype == INT64 else self.apply(Cast(INT64), counted)[0])
             self._read_sizes[value] = tuple(symbol.size for symbol in fresh)
