@@ -58,9 +58,9 @@ _PI = _split(math.pi, 10, 4)
 _PI[-1] += math.sin(math.pi)  # what float64 leaves out of pi, which shows close to the zeros of a sine
 _EXP = _Polynomial(lambda r: math.expm1(r) / r, -_LN2 / 2, _LN2 / 2, 5)
 _GELU_END = 6.0
-_POWER_OF_TWO = _Polynomial(lambda r: math.expm1(r * _LN2) / r, -0.5, 0.5, 4, lambda r: abs(r) + 0.02)
+_POWER_OF_TWO = _Polynomial(lambda r: math.expm1(r * _LN2) / r, -0.5, 0.5, 5, lambda r: abs(r) + 0.02)
 _LOG2_NORMAL_TAIL = _Polynomial(
-    lambda t: math.log2(math.erfc(t / math.sqrt(2)) / 2), 0, _GELU_END, 7, lambda t: math.erfc(t / math.sqrt(2)) + 1e-3
+    lambda t: math.log2(math.erfc(t / math.sqrt(2)) / 2), 0, _GELU_END, 8, lambda t: math.erfc(t / math.sqrt(2)) + 1e-3
 )
 _LOG = _Polynomial(lambda f: (math.log1p(f) - f) / f**2, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 8)
 _TANH = _Polynomial(_odd_tail(math.tanh), 0, _TANH_SERIES_END**2, 4)
