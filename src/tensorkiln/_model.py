@@ -114,7 +114,9 @@ class Model:
                 raise InputError(f"the inputs do not fit the model: {error}") from error
             if arrays is None:
                 self._outputs = tuple(map(_computed_port, self._outputs, (v.type for v in specialised.graph.outputs)))
-            variant = _Variant(self._backend.compile(specialised.graph), specialised.states)
+            variant = _Variant(
+                self._backend.compile(specialised.graph, self._program.release_source), specialised.states
+            )
             self._program.release_source()
             self._fallbacks |= variant.executable.fallbacks
             self._put_first(variant)

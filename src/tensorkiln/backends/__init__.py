@@ -1,6 +1,6 @@
 """Backends turn a graph of core operators into something that runs. Private."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from tensorkiln.ir.graph import Graph
@@ -17,8 +17,11 @@ class Executable(Protocol):
 
 
 class Backend(Protocol):
-    def compile(self, graph: Graph) -> Executable:
-        """May change the graph. What it returns holds no view of the graph's constants."""
+    def compile(self, graph: Graph, release_source: Callable[[], None] = ...) -> Executable:
+        """May change the graph. What it returns holds no view of the graph's constants.
+
+        `release_source` gives back the pages of the model's file that have been read so far.
+        """
 
 
 def bind_inputs(types: Sequence[Type], arrays: Sequence[Any]) -> Bindings:

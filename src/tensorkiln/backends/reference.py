@@ -1,7 +1,7 @@
 """The reference backend: the operators' NumPy meanings, run in order, on the graph as it was imported."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ class ReferenceExecutable:
 
 
 class ReferenceBackend:
-    def compile(self, graph: Graph) -> ReferenceExecutable:
+    def compile(self, graph: Graph, release_source: Callable[[], None] = lambda: None) -> ReferenceExecutable:
         for value in {value for node in [*graph.walk(), graph.end] for value in node.inputs}:
             if value.constant is not None:
                 value.constant = value.constant.copy()

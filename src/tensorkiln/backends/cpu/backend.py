@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from tensorkiln.backends import steps
 from tensorkiln.backends.cpu import kernels
 from tensorkiln.backends.cpu.code import module_text
+from tensorkiln.backends.cpu.constants import Constants, trim_heap
 from tensorkiln.backends.cpu.executable import Compiled, CpuExecutable
 from tensorkiln.backends.cpu.fallback import fall_back
 from tensorkiln.backends.cpu.kernels.product import gains_from_bfloat16
@@ -38,7 +39,7 @@ from tensorkiln.passes.weights import WEIGHTS
 from tensorkiln.passes.widen import WIDEN
 
 _LONGEST_OPTIMISED_SCHEDULE = 200  # steps; LLVM's time grows faster than a function's length
-_KERNEL_ATTRIBUTES = '"prefer-vector-width"="512" "min-legal-vector-width"="512" "no-builtins"'
+KERNEL_ATTRIBUTES = '"prefer-vector-width"="512" "min-legal-vector-width"="512" "no-builtins"'
 
 
 def _takes_epilogue(node: Node) -> bool:
@@ -77,12 +78,14 @@ class CpuBackend:
             Fuse(lambda node: find_generator(node) is not None, _takes_epilogue),
         )
 
-    def compile(self, graph: Graph) -> CpuExecutable:
+    def compile(self, graph: Graph, release_source: Callable[[], None] = lambda: None) -> CpuExecutable:
         run_passes(self.passes, graph)
-        return CpuExecutable(self.generate(graph))
+        executable = CpuExecutable(self.generate(graph, release_source))
+        trim_heap()
+        return executable
 
-    def generate(self, graph: Graph) -> Compiled:
-        lowering = Lowering(self.target, self.threads, kernels.copy, fall_back)
+    def generate(self, graph: Graph, release_source: Callable[[], None] = lambda: None) -> Compiled:
+        lowering = Lowering(self.target, self.threads, Constants(release_source), kernels.copy, fall_back)
         shapes = [value.shape for value in graph.inputs if isinstance(value.type, TensorType)]
         lowering.bound = set(symbols.symbols_in(size for shape in shapes for size in shape))
         given = sorted(lowering.bound, key=lambda symbol: symbol.serial)
@@ -104,7 +107,7 @@ class CpuBackend:
         entries = {"run": schedule.write(lowering.steps, self.threads), "run_on_arrays": schedule.array_entry("run")}
         is_short = sum(1 for _ in steps.walk(lowering.steps)) <= _LONGEST_OPTIMISED_SCHEDULE
         objects = [
-            compile_object(module_text(lowering.functions, _KERNEL_ATTRIBUTES), self.target),
+            compile_object(module_text(lowering.functions, KERNEL_ATTRIBUTES), self.target),
             compile_object(module_text(entries), self.target, optimise=is_short),
         ]
         for key in ("arena", "host", *lowering.constants.blocks):

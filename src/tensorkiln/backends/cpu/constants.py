@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
+import sys
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +16,7 @@ from tensorkiln.backends.views import Buffer, View
 from tensorkiln.errors import Error
 from tensorkiln.ir.types import Array
 
+_MOST_UNRELEASED_BYTES = 16 << 20
 _BLOCK_BYTES = 1 << 28  # address space only: a page is taken when it is first written
 
 
@@ -30,10 +34,17 @@ def allocate_pages(size: int) -> Array:
     return block[start : start + size]
 
 
+def trim_heap() -> None:
+    """glibc would keep what the compiler has freed."""
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
+
+
 class Constants:
     """Tensors lie in the order in which they are added, so that prefetching past one reaches the next."""
 
-    def __init__(self) -> None:
+    def __init__(self, release_source: Callable[[], None]) -> None:
+        self._release_source, self._unreleased = release_source, 0
         self.blocks: dict[Buffer, Array] = {}
         self._used = 0
 
@@ -47,6 +58,10 @@ class Constants:
     def blank(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> tuple[View, Array]:
         """A tensor of zeros, and the array through which to fill it."""
         size = int(np.prod(shape)) * dtype.itemsize
+        if self._unreleased > _MOST_UNRELEASED_BYTES:  # so that the file and its copy are never both in memory
+            self._release_source()
+            self._unreleased = 0
+        self._unreleased += size
         buffer = next(reversed(self.blocks), None)
         if buffer is None or self._used + size > len(self.blocks[buffer]):
             buffer, self._used = Buffer("constant"), 0

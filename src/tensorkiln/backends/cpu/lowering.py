@@ -103,13 +103,14 @@ class Lowering:
         self,
         target: Target,
         threads: int,
+        constants: Constants,
         copy: Callable[[Lowering, View, View], None],
         fall_back: Callable[[Lowering, Node], None],
     ) -> None:
         self.target, self.threads, self._copy, self._fall_back = target, threads, copy, fall_back
         self.steps: list[steps.Step] = []
         self.functions: dict[str, Code] = {}
-        self.constants = Constants()
+        self.constants = constants
         self.views: dict[Value, View] = {}
         self.packed: dict[Hashable, tuple[Callable[[], object], View]] = {}
         """Weights that have been laid out already, each with a weak reference to its source."""
@@ -261,16 +262,21 @@ class Lowering:
         name = "kernel_" + hashlib.blake2s(kernel.code.definition("").encode(), digest_size=10).hexdigest()
         self.functions.setdefault(name, kernel.code)
         origins = self.node.origins if self.node else ()
-        arguments = tuple(kernel.arguments)
-        self.steps.append(
-            steps.Launch(name, arguments, kernel.task_count, kernel.cycles, title, origins, multiply_adds)
-        )
+        launch = (name, tuple(kernel.arguments), kernel.task_count, kernel.cycles, title, origins, multiply_adds)
+        self.steps.append(steps.Launch(*launch, tuple(kernel.touched), self._types(kernel)))
+
+    def _types(self, kernel: Kernel) -> tuple[TensorType, ...]:
+        """A copy at the edge of a graph serves no one node. Its first view is its destination."""
+        if self.node and self.node.outputs and not self.node.operator.subgraphs:
+            return tuple(stored_type(value.type) for value in (*self.node.inputs, self.node.outputs[0]))
+        return tuple(TensorType(view.dtype, view.shape) for view in reversed(kernel.touched))
 
     def scratch(self, kernel: Kernel, dtype: DType, count: Size) -> Pointer:
         """Memory that belongs to the thread that runs a task."""
         line = ALIGNMENT // dtype.itemsize
         each = symbols.ceiling_quotient(count, line) * line
         pointer, stride = kernel.pointer(self.temporary(dtype, (self.threads, each))), kernel.index(each)
+        kernel.touched.pop()
         for _ in kernel.code.at_entry():
             pointer += kernel.thread * stride
         return pointer
