@@ -64,12 +64,17 @@ class Job:
         return self.node.output
 
 
+Placer = Callable[["Lowering", Job], View | None]
+"""Says where a kernel would like its first input to be written."""
+
+
 @dataclass(frozen=True)
 class Generator:
     write: Callable[[Lowering, Job], None]
     accepts: Callable[[Job], bool]
     takes_epilogue: bool
     takes_opaque: bool
+    place_input: Placer | None
 
 
 GENERATORS: dict[type[Operator], list[Generator]] = {}
@@ -77,13 +82,17 @@ Writer = TypeVar("Writer", bound=Callable[["Lowering", Job], None])
 
 
 def lowers(
-    *kinds: type[Operator], when: Callable[[Job], bool] = lambda job: True, epilogue: bool = False, opaque: bool = False
+    *kinds: type[Operator],
+    when: Callable[[Job], bool] = lambda job: True,
+    epilogue: bool = False,
+    opaque: bool = False,
+    place_input: Placer | None = None,
 ) -> Callable[[Writer], Writer]:
     """Registers a generator. Of those for one operator, the first that accepts the job is used."""
 
     def register(write: Writer) -> Writer:
         for kind in kinds:
-            GENERATORS.setdefault(kind, []).append(Generator(write, when, epilogue, opaque))
+            GENERATORS.setdefault(kind, []).append(Generator(write, when, epilogue, opaque, place_input))
         return write
 
     return register
@@ -114,6 +123,8 @@ class Lowering:
         self.views: dict[Value, View] = {}
         self.packed: dict[Hashable, tuple[Callable[[], object], View]] = {}
         """Weights that have been laid out already, each with a weak reference to its source."""
+        self.surroundings: dict[View, View] = {}
+        """The padded tensor that a view was placed inside."""
         self.bound: set[Symbol] = set()
         self.objects: list[Any] = []
         """Opaque constants, by handle."""
@@ -230,10 +241,16 @@ class Lowering:
         if value in self._destinations:
             return self._destinations[value]
         for user in () if is_opaque(value.type) else value.users:
-            if not isinstance(user.operator, Reshape | Concat) or not user.symbols_used() <= self.bound:
+            generator = (
+                find_generator(user) if len(value.users) == 1 and user.graph and user.inputs[0] is value else None
+            )
+            place = generator.place_input if generator else None
+            if not (place or isinstance(user.operator, Reshape | Concat)) or not user.symbols_used() <= self.bound:
                 continue
             if self._unchecked and self._positions[self._unchecked[0]] < self._positions[user]:
                 continue  # the sizes are not yet known to fit
+            if place:
+                return place(self, Job.of(user))
             if isinstance(user.operator, Concat):
                 position = user.inputs.index(value)
                 earlier = (part.shape[user.operator.axis] for part in user.inputs[:position])

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorkiln.backends.cpu.code import Index, Pointer, smaller
 from tensorkiln.backends.cpu.kernel import Kernel
-from tensorkiln.backends.cpu.kernels.movement import write_padded
+from tensorkiln.backends.cpu.kernels.padding import write_padded
 from tensorkiln.backends.cpu.lowering import Lowering
 from tensorkiln.backends.views import View
 from tensorkiln.ir import symbols

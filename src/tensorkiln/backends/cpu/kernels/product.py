@@ -12,11 +12,11 @@ from tensorkiln.backends.conversions import is_native
 from tensorkiln.backends.cpu.dots import BFLOAT16_DOT, Dot, integer_dot
 from tensorkiln.backends.cpu.kernels.blocking import write_product
 from tensorkiln.backends.cpu.kernels.epilogue import Epilogue
-from tensorkiln.backends.cpu.kernels.movement import write_padded
+from tensorkiln.backends.cpu.kernels.padding import interior, write_padded
 from tensorkiln.backends.cpu.kernels.pointwise import converted
 from tensorkiln.backends.cpu.kernels.window import is_depthwise
 from tensorkiln.backends.cpu.kernels.winograd import write_winograd
-from tensorkiln.backends.cpu.kernels.winograd_plan import plan_axes
+from tensorkiln.backends.cpu.kernels.winograd_plan import Axis, plan_axes
 from tensorkiln.backends.cpu.lowering import Job, Lowering, lowers
 from tensorkiln.backends.cpu.target import Target
 from tensorkiln.backends.views import View
@@ -60,18 +60,44 @@ def matmul(lowering: Lowering, job: Job) -> None:
     write_product(lowering, "matmul", source, matrices, epilogue, dtype, dot)
 
 
-@lowers(Conv, when=lambda job: _is_native(job) and not is_depthwise(job), epilogue=True)
+def _winograd_axes(lowering: Lowering, job: Job) -> list[Axis] | None:
+    x, weights = job.inputs
+    if job.operator.groups > 1 or weights.constant is None or x.dtype != FLOAT32:
+        return None
+    return plan_axes(lowering.target, job.operator.window, job.output.shape[1:-1], *weights.constant.shape[-2:])
+
+
+def _padding(job: Job, dot: Dot | None) -> tuple[Shape, Shape]:
+    window = job.operator.window
+    slack = dot.group - 1 if dot and job.inputs[1].shape[-2] % dot.group != 0 else 0  # the last word reaches past a row
+    return (0, *window.before, 0), (0, *window.after[:-1], window.after[-1] + slack, 0)
+
+
+def _place_inside_padding(lowering: Lowering, job: Job) -> View | None:
+    """Spares the copy of a large input. A small one is better written as one run of rows."""
+    x, dot = job.inputs[0], _dot(lowering, job)
+    is_small = isinstance(x.tensor.count, int) and x.tensor.count * x.dtype.itemsize < lowering.target.level2_bytes // 2
+    if is_small or not job.operator.window.is_padded or (dot and dot.left != x.dtype) or _winograd_axes(lowering, job):
+        return None
+    before, after = _padding(job, dot)
+    padded = lowering.temporary(x.dtype, _padded_shape(x.shape, before, after))
+    lowering.surroundings[view := interior(padded, before, x.shape)] = padded
+    return view
+
+
+@lowers(
+    Conv, when=lambda job: _is_native(job) and not is_depthwise(job), epilogue=True, place_input=_place_inside_padding
+)
 def convolution(lowering: Lowering, job: Job) -> None:
     (x, weights), window, groups = job.inputs, job.operator.window, job.operator.groups
     *_, depth, channels = weights.shape
-    if groups == 1 and weights.constant is not None and x.dtype == FLOAT32:
-        axes = plan_axes(lowering.target, window, job.output.shape[1:-1], *weights.constant.shape[-2:])
-        if axes:
-            return write_winograd(lowering, lowering.rows(x), weights.constant, axes, Epilogue.of(lowering, job))
+    if weights.constant is not None and (axes := _winograd_axes(lowering, job)):
+        return write_winograd(lowering, lowering.rows(x), weights.constant, axes, Epilogue.of(lowering, job))
     dot = _dot(lowering, job)
-    slack = dot.group - 1 if dot and depth % dot.group != 0 else 0  # the last word of a row reaches past it
-    before, after = (0, *window.before, 0), (0, *window.after[:-1], window.after[-1] + slack, 0)
-    source, epilogue = _left_operand(lowering, x, dot, before, after, job.operator.fill), Epilogue.of(lowering, job)
+    source, epilogue = (
+        _left_operand(lowering, x, dot, *_padding(job, dot), job.operator.fill),
+        Epilogue.of(lowering, job),
+    )
     batch_stride, *strides, channel_stride = source.strides
     patches = source.restrided(
         (groups, *epilogue.output.shape[:-1], *window.taps, depth),
@@ -107,6 +133,10 @@ def _dot(lowering: Lowering, job: Job) -> Dot | None:
     return integer_dot(lowering.target, left.dtype, right.dtype)
 
 
+def _padded_shape(shape: Shape, before: Shape, after: Shape) -> Shape:
+    return tuple(a + size + b for a, size, b in zip(before, shape, after, strict=True))
+
+
 def _left_operand(lowering: Lowering, x: Value, dot: Dot | None, before: Shape, after: Shape, fill: int) -> View:
     """Padded, and in the element type that the tile reads."""
     source = lowering.view(x)
@@ -114,9 +144,11 @@ def _left_operand(lowering: Lowering, x: Value, dot: Dot | None, before: Shape, 
         source = converted(lowering, source, dot.left)
     if dot or estimate(source.shape[-1]) > _MOST_PLANAR_CHANNELS:
         source = lowering.rows(source)
-    shape = tuple(a + size + b for a, size, b in zip(before, source.shape, after, strict=True))
+    shape = _padded_shape(source.shape, before, after)
     if shape == source.shape:
         return source
-    padded = lowering.temporary(source.dtype, shape, None if dot else source.memory_order())
+    padded = lowering.surroundings.pop(source, None)
+    if padded is None or padded.shape != shape or interior(padded, before, source.shape) != source:
+        padded = lowering.temporary(source.dtype, shape, None if dot else source.memory_order())
     write_padded(lowering, source, lowering.constants.add(np.array(fill, source.dtype)), before, padded)
     return padded
