@@ -125,6 +125,13 @@ def test_a_gap_inside_a_subgraph_is_named():
         tensorkiln.load(model)
 
 
+def test_an_unknown_operator_that_may_write_a_variable_is_not_dropped():
+    (variable, make), y = handle(), vector()
+    operators = [call_once(1), make, Operator("Tamper", [variable], []), Operator("READ_VARIABLE", [variable], [y])]
+    with pytest.raises(tensorkiln.UnsupportedError, match="Tamper"):
+        tensorkiln.load(make_model(Subgraph(operators, [], [y]), initialiser())[0])
+
+
 def test_a_subgraph_that_calls_itself_is_a_model_error():
     flag, y = Tensor([True]), vector()
     model, _ = make_model(Subgraph([Operator("IF", [flag], [y], schema("IfOptions"))], [flag], [y]))

@@ -9,6 +9,7 @@ from support.tflite_models import (
     assert_like_litert,
     floats,
     integers,
+    litert,
     result,
     run_litert,
     schema,
@@ -122,14 +123,13 @@ def test_quantised_transpose_conv(dtype):
     assert_like_litert(*single_operator("TRANSPOSE_CONV", [1, 8, 5, 5], weights, x, bias, **keywords))
 
 
-@pytest.mark.parametrize(("padding", "taps"), [(1, 2), (1, 4), (2, 3)])
-def test_mediapipe_transpose_conv(padding, taps):
-    x, weights, bias = floats(1, 4, 6, 3), floats(5, taps, taps, 3), floats(5)
-    shape = (1, 8, 12, 5) if padding == 1 else (1, 9, 13, 5)
-    options = strided("TransposeConvOptions", "SAME" if padding == 1 else "VALID", (2, 2))
-    expected = run_litert(*single_operator("TRANSPOSE_CONV", shape, weights, x, bias, fed=[2], options=options))
-    custom = struct.pack("<3i", padding, 2, 2)
-    assert_gives(*single_operator("Convolution2DTransposeBias", x, weights, bias, options=custom), expected)
+@pytest.mark.parametrize(("padding", "taps", "size"), [(1, 2, (6, 8)), (1, 4, (6, 8)), (1, 3, (5, 7)), (2, 3, (7, 9))])
+def test_mediapipe_transpose_conv(padding, taps, size):
+    """Only LiteRT's default kernels have this operator."""
+    operands = floats(1, 3, 4, 3), floats(5, taps, taps, 3), floats(5)
+    keywords = {"outputs": result(shape=(1, *size, 5)), "options": struct.pack("<3i", padding, 2, 2)}
+    model, feeds = single_operator("Convolution2DTransposeBias", *operands, **keywords)
+    assert_gives(model, feeds, litert(model, "AUTO")(feeds))
 
 
 @pytest.mark.parametrize("padding", ["SAME", "VALID"])

@@ -18,6 +18,8 @@ def layer(form, features, seed=0):
     """The 17 weights and biases, the two states, and the four norms."""
     seeds = iter(range(100 * seed, 100 * seed + 100))
     width, first = PROJECTED if "projection" in features else UNITS, int("coupled" in features)
+    if form == "int8" and "peepholes" in features:
+        width = UNITS  # LiteRT's integer kernel applies only as many peepholes as the projection has outputs
 
     def draw(*shape):
         return floats(*shape, seed=next(seeds), scale=0.3)

@@ -17,7 +17,11 @@ _LONGEST_STRING_SHOWN = 40
 
 
 def summarise_port(port: Port) -> Summary:
-    summary = {"name": port.name, "dtype": None if port.dtype is None else dtype_name(port.dtype), "shape": port.shape}
+    summary: Summary = {
+        "name": port.name,
+        "dtype": None if port.dtype is None else dtype_name(port.dtype),
+        "shape": port.shape,
+    }
     if port.key_dtype is not None:
         summary["key_dtype"] = dtype_name(port.key_dtype)
     if port.scale is not None:

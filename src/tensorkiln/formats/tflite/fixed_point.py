@@ -81,7 +81,7 @@ def _every_int16() -> Array:
 def _sigmoid_table() -> Array:
     x = _every_int16()
     upper = np.minimum(_twice_inverse(_exp(-np.abs(x), 12)) << 1, ONE)
-    return np.select([x > 0, x < 0], [upper, ONE - upper], 2**14).astype(INT16)
+    return np.asarray(np.select([x > 0, x < 0], [upper, ONE - upper], 2**14), INT16)
 
 
 @functools.cache

@@ -7,7 +7,6 @@ they use as further operands, and gives them back as further results.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -57,15 +56,11 @@ def _signature_subgraph(file: File, signature: str | None) -> int:
     return known[signature]
 
 
-@dataclass
 class _Scope:
     """One use of a subgraph. `path` holds the indices of the subgraphs that lead to it, and last its own."""
 
-    file: File
-    path: tuple[int, ...]
-    graph: Graph = field(default_factory=Graph)
-
-    def __post_init__(self) -> None:
+    def __init__(self, file: File, path: tuple[int, ...], graph: Graph | None = None) -> None:
+        self.file, self.path, self.graph = file, path, graph or Graph()
         if len(self.path) > _DEEPEST_NESTING or self.path[-1] in self.path[:-1]:
             raise ModelError(f"subgraphs are nested more than {_DEEPEST_NESTING} deep, or are recursive")
         self.stored = item(self.file.model.subgraphs, self.path[-1], "subgraph")
@@ -200,7 +195,9 @@ class _Scope:
         if importer is None:
             gaps.append("the custom operator" if self.file.operator_name(operator)[1] else "the operator")
             self.handles |= {tensor: tensor.name for tensor in outputs if tensor.is_handle}
-            self.add(Unresolved(origin.operator, tuple, (), {}, tuple(gaps)), operands, results, origin)
+            may_write = handles or not results or any(tensor and tensor.is_variable for tensor in inputs)
+            kind = state.Effect if may_write else Unresolved
+            self.add(kind(origin.operator, tuple, (), {}, tuple(gaps)), operands, results, origin)
             return
         options = self.options(importer, operator, inputs, results)
         activation = "NONE" if _ACTIVATION in importer.signature.parameters else options.pop(_ACTIVATION, "NONE")

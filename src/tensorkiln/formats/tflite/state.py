@@ -11,20 +11,22 @@ import numpy as np
 from tensorkiln import compose
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.tflite.tensors import Tensor
-from tensorkiln.ir.graph import Graph, Node, Origin, Value
+from tensorkiln.ir.graph import Graph, Node, Value
 from tensorkiln.ir.types import INT8, UnknownType
 from tensorkiln.ops.unresolved import Unresolved
 
 _MOST_ELEMENTS = 2**31
 
 
-class _Effect(Unresolved):
+class Effect(Unresolved):
+    """It is kept though nothing uses its results."""
+
     has_effect: ClassVar[bool] = True
 
 
 def _add(graph: Graph, kind: type[Unresolved], build: Callable[..., Any], name: str, *inputs: Value) -> Value:
-    operator = kind("variable", build, (True,) * len(inputs), {})
-    return graph.insert(Node(operator, inputs, [UnknownType()], (Origin("variable", name),))).output
+    operator = kind(f"the variable {name!r}", build, (True,) * len(inputs), {})
+    return graph.insert(Node(operator, inputs, [UnknownType()])).output
 
 
 def fetch(graph: Graph, name: str, declared: Tensor) -> Value:
@@ -55,4 +57,4 @@ def keep(graph: Graph, name: str, fetched: Value, latest: Value) -> None:
         compose.builder().write_state(name, value)
         return value
 
-    _add(graph, _Effect, build, name, fetched, latest)
+    _add(graph, Effect, build, name, fetched, latest)

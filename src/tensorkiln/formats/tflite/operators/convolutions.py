@@ -1,5 +1,6 @@
 """Convolutions, pools and the fully connected layer."""
 
+import operator
 import struct
 from dataclasses import replace
 from typing import Literal
@@ -8,6 +9,7 @@ from tensorkiln import compose
 from tensorkiln.compose import windows
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.tflite.table import imports
+from tensorkiln.formats.tflite.tensors import Tensor
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.symbols import Shape
 from tensorkiln.ir.types import is_float
@@ -15,6 +17,8 @@ from tensorkiln.ops.windows import Window
 
 Padding = Literal["SAME", "VALID"]
 Integers = tuple[int, ...]
+
+_C_PADDINGS: dict[int, Padding] = {1: "SAME", 2: "VALID"}
 
 
 def window_over(shape: Shape, padding: Padding, taps: Shape, strides: Integers, dilations: Integers = ()) -> Window:
@@ -91,18 +95,25 @@ def transpose_conv(
 
 
 @imports("Convolution2DTransposeBias", custom=True)
-def transpose_conv_with_bias(x: Value, weights: Value, bias: Value, *, custom_options: bytes) -> Value:
-    """MediaPipe's. Its options are a C structure: the padding (1 is SAME, 2 VALID), then the strides."""
-    if len(custom_options) < 12 or (fields := struct.unpack_from("<3i", custom_options))[0] not in (1, 2):
+def transpose_conv_with_bias(
+    x: Value, weights: Value, bias: Value, *, custom_options: bytes, output_tensors: tuple[Tensor]
+) -> Value:
+    """MediaPipe's. Its options are a C structure: the padding, then the strides.
+
+    Several sizes convolve to the input's, so the declared one counts, if it is among them.
+    """
+    if len(custom_options) < 12 or (fields := struct.unpack_from("<3i", custom_options))[0] not in _C_PADDINGS:
         raise ModelError(f"its options are {custom_options[:12]!r}")
-    weights, same, strides = compose.transpose(weights, (1, 2, 3, 0)), fields[0] == 1, (fields[2], fields[1])
-    require_real(x, weights, bias)
-    window = window_over(x.shape, "VALID", weights.shape[:2], strides)
-    if same:
-        axes = zip(window.taps, compose.fixed(x.shape[1:3]), strides, strict=True)
-        before, after = windows.halves(tuple(max(taps - (size - 1) % stride - 1, 0) for taps, size, stride in axes))
-        window = replace(window, before=before, after=after)
-    return windows.conv_transpose(x, weights, window, bias=bias)
+    weights, padding, strides = compose.transpose(weights, (1, 2, 3, 0)), _C_PADDINGS[fields[0]], (fields[2], fields[1])
+    plain, spatial = window_over(x.shape, "VALID", weights.shape[:2], strides), x.shape[1:3]
+    sizes = (
+        tuple(map(operator.mul, spatial, strides)) if padding == "SAME" else windows.transposed_extents(plain, spatial)
+    )
+    declared = output_tensors[0].shape
+    if len(declared) == 4 and window_over(declared, padding, plain.taps, strides).positions(declared[1:3]) == spatial:
+        sizes = declared[1:3]
+    shape = (x.shape[0], *sizes, weights.shape[3])
+    return conv_transpose_to(shape, x, weights, bias, window_over(shape, padding, plain.taps, strides))
 
 
 @imports("MAX_POOL_2D")

@@ -12,6 +12,8 @@ from tensorkiln.ir.graph import Value
 from tensorkiln.ir.symbols import Size
 from tensorkiln.ir.types import FLOAT32
 
+_MOST_PLACES = 1 << 20
+
 
 @imports(
     "TFLite_Detection_PostProcess",
@@ -40,11 +42,12 @@ def detections(
     if (encodings.rank, scores.rank, anchors.rank) != (3, 3, 2) or min(num_classes, max_classes_per_detection) < 1:
         raise ModelError(f"{encodings.type}, {scores.type} and {anchors.type} do not fit {num_classes} classes")
     [background] = compose.fixed(scores.shape[2] - num_classes)
-    if background not in (0, 1) or max_detections < 0:
-        raise ModelError(f"{max_detections} detections of {num_classes} classes cannot come from {scores.type}")
+    places = max_detections * max_classes_per_detection
+    if background not in (0, 1) or not 0 <= places <= _MOST_PLACES:
+        raise ModelError(f"{places} detections of {num_classes} classes cannot come from {scores.type}")
     compose.require(symbols.less_equal(4, encodings.shape[2]), "a box has {} coordinates", encodings.shape[2])
     encodings = compose.narrow(compose.squeeze(encodings, 0), 1, 0, 4)
-    boxes = _decoded(encodings / np.array([y_scale, x_scale, h_scale, w_scale], FLOAT32), anchors)
+    boxes = _decoded(encodings / compose.tensor(np.array([y_scale, x_scale, h_scale, w_scale]), FLOAT32), anchors)
     scores = compose.narrow(compose.squeeze(scores, 0), 1, background, num_classes)
 
     def survivors(by_class: Value, limit: int) -> list[Value]:
@@ -70,7 +73,6 @@ def detections(
             compose.reshape(_filled(x, 1, max_classes_per_detection), (count * max_classes_per_detection, *x.shape[2:]))
             for x in (repeated, classes, best)
         ]
-    places = max_detections * max_classes_per_detection
     padded = [compose.unsqueeze(_filled(compose.cast(x, FLOAT32), 0, places), 0) for x in found]
     return [*padded, compose.tensor([count], FLOAT32)]
 
