@@ -45,7 +45,9 @@ def load(
     return Model(read_program(source, shapes, outputs, signature), chosen)
 
 
-def choose_backend(name: str, threads: int | None, precision: str, target: str | None) -> Backend:
+def choose_backend(
+    name: str, threads: int | None, precision: str, target: str | None, *, timed: bool = False
+) -> Backend:
     if threads is not None and (not hasattr(threads, "__index__") or threads < 1):
         raise UnsupportedError(f"threads={threads!r}: it must be a positive integer")
     if precision not in ("f32", "bf16"):
@@ -55,7 +57,7 @@ def choose_backend(name: str, threads: int | None, precision: str, target: str |
     if name == "cpu":
         from tensorkiln.backends.cpu.backend import CpuBackend  # loads LLVM
 
-        return CpuBackend(target, None if threads is None else operator.index(threads), precision)
+        return CpuBackend(target, None if threads is None else operator.index(threads), precision, timed=timed)
     raise UnsupportedError(f"backend={name!r}: it must be 'cpu' or 'reference'")
 
 

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.backends.views import Buffer, View
+from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Origin
 from tensorkiln.ir.symbols import Shape, Size, Symbol
+from tensorkiln.ir.types import TensorType
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,18 @@ class Launch:
     title: str
     origins: tuple[Origin, ...]
     multiply_adds: Size = 0
+    touched: tuple[View, ...] = ()
+    """What it reads and writes, but for scratch memory."""
+    types: tuple[TensorType, ...] = ()
+    """Those of its node's operands, and then of the result."""
+
+    def count_bytes(self) -> Size:
+        """Of the views that start at one address, the largest counts."""
+        sizes: dict[tuple[Buffer | None, Size], Size] = {}
+        for view in self.touched:
+            start = view.buffer, view.offset
+            sizes[start] = symbols.maximum(sizes.get(start, 0), view.distinct_count * view.dtype.itemsize)
+        return sum(sizes.values())
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,13 @@ class View:
         return symbols.product(self.shape)
 
     @property
+    def distinct_count(self) -> Size:
+        """A bound, which counts a repeated axis once, and overlapping windows as the range that they span."""
+        axes = [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if stride != 0]
+        span = 1 + sum((size - 1) * symbols.maximum(stride, -stride) for size, stride in axes)
+        return symbols.clamp(span, 0, symbols.product(size for size, _ in axes))
+
+    @property
     def is_dense(self) -> bool:
         return self.strides == View.dense(None, self.dtype, self.shape).strides
 

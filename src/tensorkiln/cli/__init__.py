@@ -2,18 +2,19 @@
 
 import io
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 import tensorkiln
-from tensorkiln.cli import bench, demo, inspect, run
+from tensorkiln.cli import bench, demo, inspect, profile, run
 from tensorkiln.cli.options import with_model_options
-from tensorkiln.cli.terminal import show_error
+from tensorkiln.cli.terminal import show_error, show_warning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for _command in (run.run, inspect.inspect, bench.bench):
+for _command in (run.run, inspect.inspect, bench.bench, profile.profile):
     app.command()(with_model_options(_command))
 app.command()(demo.demo)
 
@@ -38,7 +39,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(arguments, prog_name="tensorkiln")
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning  # type: ignore[assignment]
+            app(arguments, prog_name="tensorkiln")
     except (tensorkiln.Error, OSError) as error:
         show_error(str(error))
         sys.exit(1)

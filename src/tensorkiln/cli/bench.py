@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-import typer
 
 from tensorkiln._loading import read_program
+from tensorkiln._model import Model
 from tensorkiln.cli import files
-from tensorkiln.cli.options import AsJson, InputFiles, ModelOptions
+from tensorkiln.cli.options import AsJson, InputFiles, ModelOptions, Runs, Seconds
 from tensorkiln.cli.summaries import summarise_port, type_text
 from tensorkiln.cli.terminal import progress, show_json, show_table
 from tensorkiln.errors import InputError
@@ -26,8 +26,8 @@ _PERCENTILES = {"min_ms": 0, "p10_ms": 10, "median_ms": 50, "p90_ms": 90, "max_m
 def bench(
     options: ModelOptions,
     inputs: InputFiles = None,
-    seconds: Annotated[float, typer.Option(min=0, metavar="S", help="How long to keep timing.")] = 2.0,
-    runs: Annotated[int | None, typer.Option(min=1, metavar="N", help="Time exactly this many runs instead.")] = None,
+    seconds: Seconds = 2.0,
+    runs: Runs = None,
     as_json: AsJson = False,
 ) -> None:
     """Time a model: the median of its runs, and their spread.
@@ -39,6 +39,23 @@ def bench(
     model = options.load()
     load_seconds = time.perf_counter() - start
 
+    feeds, described, first_ms = warm_up(options, model, given, seconds)
+    times = time_runs(lambda: model.run(feeds), runs, seconds)
+    report = {
+        **described,
+        "load_ms": 1e3 * load_seconds,
+        "first_run_ms": first_ms,
+        "runs": len(times),
+        **{key: float(np.percentile(times, percentile)) for key, percentile in _PERCENTILES.items()},
+        "fallbacks": model.fallbacks,
+    }
+    (show_json if as_json else _show_report)(report)
+
+
+def warm_up(
+    options: ModelOptions, model: Model, given: Sequence[files.GivenArray], seconds: float
+) -> tuple[dict[str, Any], dict[str, Any], float]:
+    """The feeds, with those that are not given made up; a report's entries on them; the first run's milliseconds."""
     feeds = files.to_feeds(given, model.inputs)
     declared = read_program(options.model, signature=options.signature).inputs if options.shapes else model.inputs
     known = options.shapes | {name: array.shape for name, array in feeds.items() if isinstance(array, np.ndarray)}
@@ -51,21 +68,14 @@ def bench(
             hint = f"\nsome inputs were made up, and {_DEFAULTS}: give --shape or input files" if made_up else ""
             raise InputError(f"{error}{hint}") from None
         _time(lambda: model.run(feeds), 1, min(seconds, _WARM_UP_SECONDS))
-    times = _time(lambda: model.run(feeds), runs or _FEWEST_RUNS, 0 if runs else seconds)
+    inputs = [
+        summarise_port(_as_fed(port, feeds.get(port.name))) | {"made_up": port.name in made_up} for port in model.inputs
+    ]
+    return feeds, {"inputs": inputs, "default_dimensions": defaulted}, first_ms
 
-    report = {
-        "inputs": [
-            summarise_port(_as_fed(port, feeds.get(port.name))) | {"made_up": port.name in made_up}
-            for port in model.inputs
-        ],
-        "default_dimensions": defaulted,
-        "load_ms": 1e3 * load_seconds,
-        "first_run_ms": first_ms,
-        "runs": len(times),
-        **{key: float(np.percentile(times, percentile)) for key, percentile in _PERCENTILES.items()},
-        "fallbacks": model.fallbacks,
-    }
-    (show_json if as_json else _show_report)(report)
+
+def time_runs(call: Callable[[], object], runs: int | None, seconds: float) -> list[float]:
+    return _time(call, runs or _FEWEST_RUNS, 0 if runs else seconds)
 
 
 def make_up_inputs(
@@ -115,17 +125,26 @@ def _time(call: Callable[[], object], fewest: int, seconds: float) -> list[float
     return times
 
 
-def _show_report(report: Mapping[str, Any]) -> None:
-    def duration(key: str) -> str:
-        return f"{report[key]:.3g} ms" if report[key] < 100 else f"{report[key]:,.0f} ms"
+def milliseconds_text(milliseconds: float) -> str:
+    return f"{milliseconds:.3g} ms" if milliseconds < 100 else f"{milliseconds:,.0f} ms"
 
+
+def input_rows(report: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows = [
         ("input", f"{item['name']}: {type_text(item)}" + ", made up" * item["made_up"]) for item in report["inputs"]
     ]
     if defaulted := report["default_dimensions"]:
         sizes = ", ".join(f"{name} = {extent}" for name, extent in defaulted.items())
         rows.append(("defaults", f"{sizes} (choose others with --shape)"))
-    rows += [
+    return rows
+
+
+def _show_report(report: Mapping[str, Any]) -> None:
+    def duration(key: str) -> str:
+        return milliseconds_text(report[key])
+
+    rows = [
+        *input_rows(report),
         ("load", duration("load_ms")),
         ("first run", duration("first_run_ms")),
         ("median", f"{duration('median_ms')} over {report['runs']:,} runs"),

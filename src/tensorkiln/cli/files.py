@@ -100,7 +100,7 @@ def _from_stored(array: Array, dtype: DType) -> Array:
     return converted if array.dtype != INT8 or np.array_equal(converted.astype(INT8), array) else array
 
 
-def check_destination(destination: Path, sources: Iterable[str]) -> None:
+def check_destination(destination: Path, sources: Iterable[str], suffixes: Sequence[str] = (".npz", ".npy")) -> None:
     """Refuses, before any work is done, a place where the outputs cannot go or would destroy something."""
     if not destination.parent.is_dir():
         raise Error(f"cannot write {destination}: there is no folder {destination.parent}")
@@ -109,8 +109,8 @@ def check_destination(destination: Path, sources: Iterable[str]) -> None:
     if any(os.path.exists(source) and destination.samefile(source) for source in sources):
         raise Error(f"will not write over {destination}: it is the model or one of its inputs")
     # Any other file may be a part of the model: its external weights, or its copy in the hub's cache.
-    if not destination.is_file() or (destination.suffix not in (".npz", ".npy") and destination.stat().st_size):
-        raise Error(f"will not write over {destination}: it is not a .npz or .npy file")
+    if not destination.is_file() or (destination.suffix not in suffixes and destination.stat().st_size):
+        raise Error(f"will not write over {destination}: it is not a {' or '.join(suffixes)} file")
 
 
 def write_outputs(destination: Path, arrays: Mapping[str, Array]) -> None:

@@ -16,6 +16,8 @@ from tensorkiln.formats.source import locate
 from tensorkiln.ir.program import Program
 
 BackendName = Annotated[str, typer.Option(metavar="NAME", help="cpu for machine code, or reference for NumPy.")]
+Seconds = Annotated[float, typer.Option(min=0, metavar="S", help="How long to keep timing.")]
+Runs = Annotated[int | None, typer.Option(min=1, metavar="N", help="Time exactly this many runs instead.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 InputFiles = Annotated[
     list[str] | None,
@@ -36,7 +38,7 @@ class ModelOptions:
     target: Annotated[
         str | None, typer.Option(metavar="NAME", help="The instruction set, such as avx2; by default, this CPU's.")
     ] = None
-    precision: Annotated[str, typer.Option(metavar="NAME", help="The precision of arithmetic on floats.")] = "f32"
+    precision: Annotated[str, typer.Option(metavar="NAME", help="f32, or bf16 to multiply in bfloat16.")] = "f32"
     shape: Annotated[
         list[str] | None, typer.Option(metavar="NAME=1,3,224,224", help="Fix an input's open dimensions. Repeatable.")
     ] = None

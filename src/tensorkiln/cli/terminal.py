@@ -32,6 +32,11 @@ def show_error(message: str) -> None:
     print(f"error: {_printable_lines(message)}", file=sys.stderr)
 
 
+def show_warning(message: Warning | str, *_: object) -> None:
+    """Stands in for `warnings.showwarning`, without the place in the source."""
+    print(f"warning: {printable(str(message))}", file=sys.stderr)
+
+
 def show_json(report: Mapping[str, Any]) -> None:
     print(json.dumps(report, indent=2, allow_nan=False))
 

@@ -39,6 +39,8 @@ class Kernel:
         self.code = Code(["ptr", "i64", "i64", "i64"])
         self._table, self._begin, self._end, self.thread = self.code.parameters
         self.arguments: list[View | Size | Failure] = []
+        self.touched: list[View] = []
+        """For the profile. A generator adds what it reaches beyond the views that it asks for."""
         self.task_count: Size = 0
         self.cycles: Size = 0
         self._sizes: dict[Size, Index] = {}
@@ -71,6 +73,7 @@ class Kernel:
     def pointer(self, view: View) -> Pointer:
         key = replace(view, literal=None)
         if key not in self._pointers:
+            self.touched.append(view)
             for _ in self.code.at_entry():
                 self._pointers[key] = self._argument(view).load_pointer(view.dtype)
         return self._pointers[key]

@@ -34,7 +34,15 @@ from tensorkiln.ir.types import INT64, UINT8
 SMALLEST_SHARED_CYCLES = 6000  # below this, handing work to a second core costs more than it saves
 OUT_OF_MEMORY = Failure("the run", "cannot allocate {} bytes")
 HOST_ERROR = Failure("the run", "")
+RECORD_WORDS = 5
+TICKS, MULTIPLY_ADDS, BYTES, CALLS, STARTED = range(RECORD_WORDS)
+"""What a timed run keeps of each launch: sums over its calls, and the tick at which the first one began."""
 _LARGEST_ALLOCATION = 2.0**46
+
+
+def read_clock(code: Code) -> Integer:
+    """Ticks at a constant rate: x86's time-stamp counter, or AArch64's virtual counter."""
+    return Integer(code, code.call("i64", "llvm.readcyclecounter"))
 
 
 class Frame:
@@ -43,6 +51,9 @@ class Frame:
     def __init__(self) -> None:
         self._words: dict[Hashable, int] = {}
         self.length = 1 + DETAIL_WORDS
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._words
 
     def word(self, key: Hashable, count: int = 1) -> int:
         if key not in self._words:
@@ -236,13 +247,22 @@ class Schedule:
             return False
         return symbols.upper_bound(step.cycles) >= SMALLEST_SHARED_CYCLES and symbols.upper_bound(step.tasks) > 1
 
-    def _clock(self) -> Integer:
-        return Integer(self.code, self.code.call("i64", "llvm.readcyclecounter"))
+    def _record(self, step: steps.Launch, started: Index) -> None:
+        ticks, number = read_clock(self.code) - started, len(self.launches)
+        words = self._word(("launch", number), RECORD_WORDS)
+        is_first = equal((words + CALLS).load_integer(), 0)
+        (words + STARTED).store(choose(is_first, started, (words + STARTED).load_integer()))
+        work = {MULTIPLY_ADDS: self._size(step.multiply_adds), BYTES: self._size(step.count_bytes())}
+        for place, amount in {TICKS: ticks, CALLS: 1, **work}.items():
+            (words + place).store((words + place).load_integer() + amount)
+        for size in dict.fromkeys(size for type in step.types for size in type.shape):
+            if not isinstance(size, int) and symbols.symbols_in([size]) <= self._symbols.keys():
+                self._word(("launch", number, size)).store(self._size(size))
 
     def _launch(self, step: steps.Launch) -> None:
         code, tasks = self.code, self._size(step.tasks)
         self._fill_table(step.arguments)
-        started = self._clock() if self.timed else 0
+        started = read_clock(code) if self.timed else 0
         shared: Condition = False
         if self._may_share(step) and self._threads != 1:
             worthwhile = (
@@ -257,9 +277,7 @@ class Schedule:
             else:
                 code.call("void", step.function, *map(typed, (self._table, 0, tasks, 0)))
         if self.timed:
-            words = self._word(("launch", len(self.launches)), 2)
-            for place, amount in enumerate((self._clock() - started, self._size(step.multiply_adds))):
-                (words + place).store((words + place).load_integer() + amount)
+            self._record(step, started)
         self.launches.append(step)
         if any(isinstance(argument, Failure) for argument in step.arguments):
             code.jump(self._exit, self._base.load_integer() > 0)

@@ -70,6 +70,7 @@ def write_product(
     output, left, right, *operands = merged(right)
     epilogue = epilogue.over([output, *operands])
     with lowering.kernel(title, multiply_adds) as kernel:
+        kernel.touched.append(left.restrided((*left.shape, dot.group if dot else 1), (*left.strides, 1)))
         _Product(lowering, kernel, left, right, epilogue, dtype, shape, lanes, dot).write()
 
 

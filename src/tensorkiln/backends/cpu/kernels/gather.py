@@ -12,6 +12,7 @@ from tensorkiln.backends.cpu.vectors import Variable, Vectors
 from tensorkiln.backends.numbers import Number
 from tensorkiln.backends.steps import Failure
 from tensorkiln.backends.views import View
+from tensorkiln.ir import symbols
 from tensorkiln.ir.symbols import Size
 from tensorkiln.ir.types import INT64
 from tensorkiln.ops.indexing import INDEX_OUT_OF_RANGE, Gather, Resize
@@ -64,6 +65,7 @@ def gather(lowering: Lowering, job: Job) -> None:
     views = [output, data.restrided(output.shape, kept), *(_placed(index, axis, output.rank) for index in indices)]
     failure = lowering.failure(INDEX_OUT_OF_RANGE)
     with lowering.kernel("gather") as kernel:
+        kernel.touched.append(data.restrided((symbols.minimum(data.count, output.count),), (1,)))
         for cursor in traverse(kernel, views, 4 * len(indices)):
             positions = position_cursor(cursor, range(2, len(views)))
             offset = positions.vectors.constant(0, INT64)
@@ -86,6 +88,7 @@ def resize(lowering: Lowering, job: Job) -> None:
             for table in (positions, weights)
         ]
     with lowering.kernel("resize") as kernel:
+        kernel.touched.append(data)
 
         def interpolate(cursor: Cursor, at: Cursor, level: int, offset: Number) -> Number:
             if level == len(axes):
