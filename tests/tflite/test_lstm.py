@@ -99,15 +99,17 @@ def test_lstm_of_one_step():
 
 @pytest.mark.parametrize("second_input", ["none", "weighted", "backward"])
 def test_bidirectional_lstm(second_input):
+    """The merged outputs have time first: with the batch first, LiteRT's answer changes from run to run."""
+    merged = second_input == "none"
+    shape = (STEPS, BATCH, INPUTS) if merged else (BATCH, STEPS, INPUTS)
     (forward, forward_states, _), (backward, backward_states, _) = (
         layer("float", FEATURES[2], seed) for seed in (0, 1)
     )
-    second = [None if second_input == "none" else floats(BATCH, STEPS, INPUTS)]
+    second = [None if second_input == "none" else floats(*shape)]
     second += [floats(UNITS, INPUTS, seed=seed, scale=0.2) if second_input == "weighted" else None for seed in range(8)]
-    merged = second_input == "none"
     options = schema(
-        "BidirectionalSequenceLSTMOptions", time_major=False, merge_outputs=merged, **settings(FEATURES[2])
+        "BidirectionalSequenceLSTMOptions", time_major=merged, merge_outputs=merged, **settings(FEATURES[2])
     )
-    operands = floats(BATCH, STEPS, INPUTS), *forward, *backward, *forward_states, *backward_states, *second
+    operands = floats(*shape), *forward, *backward, *forward_states, *backward_states, *second
     keywords = {"fed": [0, 39], "outputs": [result() for _ in range(2 - merged)], "options": options}
     assert_like_litert_over_100_calls(*single_operator("BIDIRECTIONAL_SEQUENCE_LSTM", *operands, **keywords))
