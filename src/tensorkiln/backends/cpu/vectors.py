@@ -315,6 +315,10 @@ class Vectors(Machine):
         x = x.to(UINT8) if x.dtype == BOOL else x
         if mask is None:
             self.code.emit(f"store {self.typed(x)}, ptr {pointer.text}, align 1")
+        elif (only_first := self.first(1)) and mask.text == only_first.text:
+            # LLVM 22 turns a narrowing store of one constant lane into a store of the whole wide element.
+            scalars = self.with_lanes(1)
+            scalars.store(pointer, scalars.spread(x))
         else:
             name = f"llvm.masked.store.{self._suffix(x.dtype)}.p0"
             self.code.call("void", name, self.typed(x), f"ptr {pointer.text}", "i32 1", self.typed(mask))
