@@ -73,7 +73,11 @@ def plan_memory(steps: Sequence[Step]) -> MemoryPlan:
             plan.offsets[buffer], plan.fixed_size = offset, max(plan.fixed_size, offset + size)
             continue
         size = estimate(buffer.size)
-        free = [slot for slot, (until, _) in enumerate(slots) if until < first and buffer.kind == "temporary"]
+        free = [
+            slot
+            for slot, (until, _) in enumerate(slots)
+            if until < first and buffer.kind == "temporary" and last < _FOREVER
+        ]
         if free:
             slot = max(
                 free, key=lambda slot: (-abs(slots[slot][1].bit_length() - size.bit_length()) // 2, slots[slot][0])

@@ -19,7 +19,7 @@ from tensorkiln.backends.cpu.lowering import Lowering, find_generator, is_opaque
 from tensorkiln.backends.cpu.pool import MOST_THREADS
 from tensorkiln.backends.cpu.schedule import Schedule
 from tensorkiln.backends.cpu.target import available_cpus, choose_target
-from tensorkiln.backends.memory import plan_memory
+from tensorkiln.backends.memory import MemoryPlan, plan_memory
 from tensorkiln.backends.views import Buffer, View
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Graph, Node, Value
@@ -118,6 +118,7 @@ class CpuBackend:
             inputs=[value.type for value in graph.inputs],
             outputs=[value.type for value in graph.outputs],
             early=list(early),
+            lendable=_lendable_slots(lowering.steps, plan),
             given=given,
             frame=schedule.frame,
             arena_size=plan.fixed_size,
@@ -129,6 +130,19 @@ class CpuBackend:
             host_calls=lowering.host_calls,
             fallbacks=frozenset(lowering.fallbacks),
         )
+
+
+def _lendable_slots(body: Sequence[steps.Step], plan: MemoryPlan) -> dict[int, int]:
+    """For the outputs that fill a slot which is never swapped, that slot."""
+    outputs = {
+        plan.slots[buffer]: step.output
+        for step in body
+        if isinstance(step, steps.Publish)
+        and (buffer := step.source.buffer) in plan.slots
+        and buffer
+        and buffer.kind == "temporary"
+    }
+    return {output: slot for slot, output in outputs.items()}
 
 
 def _external(value: Value) -> View:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import copy
 import ctypes
 import struct
-import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +20,7 @@ from tensorkiln.backends.cpu.kernel import DETAIL_WORDS
 from tensorkiln.backends.cpu.linker import Library
 from tensorkiln.backends.cpu.lowering import is_opaque, stored_type
 from tensorkiln.backends.cpu.pool import the_pool
+from tensorkiln.backends.cpu.recycling import SMALLEST_RECYCLED_BYTES, Recycler
 from tensorkiln.backends.cpu.schedule import HOST_ERROR, OUT_OF_MEMORY, Frame
 from tensorkiln.backends.steps import Failure, Launch
 from tensorkiln.backends.views import Buffer
@@ -31,8 +31,6 @@ from tensorkiln.ir.symbols import Symbol
 from tensorkiln.ir.types import INT64, Array, DType, Type
 
 _MOST_REMEMBERED_SHAPES = 256
-_SMALLEST_RECYCLED_BYTES = 1 << 17  # from about here the allocator maps fresh pages, which fault when written
-_MOST_RECYCLED = 2
 _HostFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
 
 
@@ -46,6 +44,8 @@ class Compiled:
     outputs: Sequence[Type]
     early: Sequence[int]
     """The outputs whose shapes follow from the inputs', so that the run writes them into the caller's arrays."""
+    lendable: Mapping[int, int]
+    """Other outputs, each with the slot that it alone is written to."""
     given: Sequence[Symbol]
     frame: Frame
     arena_size: int
@@ -88,31 +88,41 @@ class Arena:
         places = {frame.word(key): content for key, content in contents.items()}
         self.words = (ctypes.c_int64 * frame.length)(*(places.get(word, 0) for word in range(frame.length)))
         self.address = ctypes.addressof(self.words)
-        self.recycled: dict[int, list[Array]] = {}
-        slots = [frame.word("slots") + runtime.SLOT_WORDS * slot for slot in range(compiled.slot_count)]
-        weakref.finalize(self, _free_slots, pool.library.address("tensorkiln_free"), self.words, slots).atexit = False
+        self.recyclers = [Recycler() for _ in compiled.outputs]
+        self._slots = [frame.word("slots") + runtime.SLOT_WORDS * slot for slot in range(compiled.slot_count)]
+        self._lendable = compiled.lendable
+        self.lent: dict[int, Array] = {}
+        self._free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(pool.library.address("tensorkiln_free"))
+        weakref.finalize(self, _free_slots, self._free, self.words, self._slots).atexit = False
 
-    def output(self, position: int, shape: tuple[int, ...], dtype: DType, size: int) -> Array:
-        """Reuses the memory of an earlier output once the caller has dropped every view of it."""
-        blocks = self.recycled.setdefault(position, [])
-        counts = _reference_counts(blocks)
-        fitting = [
-            place for place, count in enumerate(counts) if count == _UNUSED and size <= len(blocks[place]) <= 2 * size
-        ]
-        block = blocks.pop(fitting[0]) if fitting else np.empty(size + size // 8 + 64, np.uint8)
-        blocks[:] = [*blocks, block][-_MOST_RECYCLED:]
-        return np.ndarray(shape, dtype, block, -block.ctypes.data % 64 if size + 64 <= len(block) else 0)
+    def lend(self) -> None:
+        """Lets the run write each large output of unknown size into memory that the caller can keep, if it fits."""
+        for position, slot in self._lendable.items():
+            if (size := self.recyclers[position].latest_size) >= SMALLEST_RECYCLED_BYTES:
+                block = self.lent[position] = self.recyclers[position].take(size)
+                word = self._slots[slot]
+                self._free(self.address + 8 * word)
+                self.words[word + runtime.SLOT_DATA] = block.ctypes.data
+                self.words[word + runtime.SLOT_CAPACITY] = len(block)
+
+    def take_back(self) -> None:
+        _free_slots(self._free, self.words, [self._slots[self._lendable[position]] for position in self.lent])
+        self.lent.clear()
+
+    def own(self, position: int, address: int, dtype: DType, shape: tuple[int, ...]) -> Array:
+        """An output that the run has published, as an array that belongs to the caller."""
+        published, recycler, block = array_at(address, dtype, shape), self.recyclers[position], self.lent.get(position)
+        recycler.latest_size = published.nbytes
+        if published.nbytes < SMALLEST_RECYCLED_BYTES:
+            return published.copy()
+        if block is not None and address == block.ctypes.data:
+            return np.ndarray(shape, dtype, block)
+        result: Array = np.ndarray(shape, dtype, recycler.take(published.nbytes))
+        result[...] = published
+        return result
 
 
-def _reference_counts(blocks: list[Any]) -> list[int]:
-    return [sys.getrefcount(blocks[place]) for place in range(len(blocks))]
-
-
-_UNUSED = _reference_counts([object()])[0]
-
-
-def _free_slots(function: int, words: Any, slots: Sequence[int]) -> None:
-    free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)
+def _free_slots(free: Callable[[int], None], words: Any, slots: Sequence[int]) -> None:
     for slot in slots:
         free(ctypes.addressof(words) + 8 * slot)
 
@@ -145,11 +155,13 @@ class CpuExecutable:
             held = [array if array.flags.c_contiguous else array.copy() for array in arrays]
             results = [
                 np.empty(shape, dtype)
-                if size < _SMALLEST_RECYCLED_BYTES
-                else arena.output(position, shape, dtype, size)
+                if size < SMALLEST_RECYCLED_BYTES
+                else np.ndarray(shape, dtype, arena.recyclers[position].take(size))
                 for position, shape, dtype, size in wanted
             ]
             self._fill(arena.words, 8 * (1 + DETAIL_WORDS), *map(id, held), *map(id, results), *sizes)
+            if not self._all_early:
+                arena.lend()
             if status := self._enter(arena.address):
                 raise self._error(status, arena)
             return results if self._all_early else self._collect(results, arena)
@@ -157,6 +169,8 @@ class CpuExecutable:
             raise Error(f"out of memory: {error}") from None
         finally:
             arena.host.objects.clear()
+            if arena.lent:
+                arena.take_back()
             self.arenas.append(arena)
 
     def _plan(self, shapes: tuple[Any, ...], arrays: Sequence[Any]) -> Any:
@@ -189,8 +203,8 @@ class CpuExecutable:
             if position not in results:
                 stored, word = stored_type(type), self.compiled.frame.word(("output", position))
                 address, *shape = arena.words[word : word + 1 + stored.rank]
-                array = array_at(address, stored.dtype, tuple(shape))
-                results[position] = copy.deepcopy(arena.host.objects[int(array)]) if is_opaque(type) else array.copy()
+                array = arena.own(position, address, stored.dtype, tuple(shape))
+                results[position] = copy.deepcopy(arena.host.objects[int(array)]) if is_opaque(type) else array
         return [results[position] for position in range(len(results))]
 
     def _error(self, status: int, arena: Arena) -> BaseException:

@@ -175,6 +175,20 @@ class Lowering:
         yield self.steps
         self.steps = outer
 
+    def cases(self, condition: Size) -> Iterator[bool]:
+        """Yields True and False, to lower each arm of a choice by size, or only the arm that is always taken."""
+        if isinstance(condition, int):
+            yield bool(condition)
+            return
+        arms, copies = [], self._copies
+        for truth in (True, False):
+            self._copies = dict(copies)
+            with self.block() as arm:
+                yield truth
+            arms.append(arm)
+        self._copies = copies
+        self.steps.append(steps.Branch(condition, *arms))
+
     # Reading values
 
     def view(self, value: Value) -> View:
@@ -236,6 +250,12 @@ class Lowering:
             fits = view is not None and (view.is_dense if dense else view.has_dense_rows)
             self.views[value] = view if view and fits else self.temporary(type.dtype, type.shape)
         return self.views[value]
+
+    def settle(self, value: Value, view: View) -> None:
+        """Gives a value its view. One that must be copied to an output anyway is copied now, and read from there."""
+        if not view.is_dense and value in self._destinations:
+            self.copy(view, view := self._destinations[value])
+        self.views[value] = view
 
     def _destination(self, value: Value) -> View | None:
         if value in self._destinations:

@@ -246,15 +246,25 @@ class Vectors(Machine):
             distance //= 2
         return x
 
+    def sum_each(self, rows: Sequence[Number]) -> Number:
+        """Of a square of vectors: lane `i` gets the sum of vector `i`."""
+        distance = self.lanes // 2
+        while distance:
+            halves = [self._exchange(*pair, distance) for pair in zip(rows[:distance], rows[distance:], strict=True)]
+            rows, distance = [low + high for low, high in halves], distance // 2
+        return rows[0]
+
+    def _exchange(self, first: Number, second: Number, distance: int) -> tuple[Number, Number]:
+        """Swaps the first's odd runs of `distance` lanes with the second's even ones."""
+        low = [lane + self.lanes - distance if lane & distance else lane for lane in range(self.lanes)]
+        return self.shuffle(first, second, low), self.shuffle(first, second, [lane + distance for lane in low])
+
     def transpose(self, rows: Sequence[Number]) -> list[Number]:
         """Of a square of vectors."""
         rows, distance = list(rows), self.lanes // 2
         while distance:
-            low = [lane + self.lanes - distance if lane & distance else lane for lane in range(self.lanes)]
             for row in (row for row in range(self.lanes) if not row & distance):
-                pair = rows[row], rows[row + distance]
-                rows[row] = self.shuffle(*pair, low)
-                rows[row + distance] = self.shuffle(*pair, [lane + distance for lane in low])
+                rows[row], rows[row + distance] = self._exchange(rows[row], rows[row + distance], distance)
             distance //= 2
         return rows
 

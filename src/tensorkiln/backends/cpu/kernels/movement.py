@@ -28,7 +28,7 @@ def rearranged_view(lowering: Lowering, job: Job) -> None:
             view = view.transposed(permutation)
         case Slice(starts, steps, shape):
             view = view.sliced(starts, steps, shape)
-    lowering.views[job.output] = view.broadcast(job.output.shape)
+    lowering.settle(job.output, view.broadcast(job.output.shape))
 
 
 @lowers(Concat)

@@ -12,6 +12,7 @@ from tensorkiln.backends.conversions import is_native
 from tensorkiln.backends.cpu.dots import BFLOAT16_DOT, Dot, integer_dot
 from tensorkiln.backends.cpu.kernels.blocking import write_product
 from tensorkiln.backends.cpu.kernels.epilogue import Epilogue
+from tensorkiln.backends.cpu.kernels.inner_products import MOST_ROWS, write_inner_products
 from tensorkiln.backends.cpu.kernels.padding import interior, write_padded
 from tensorkiln.backends.cpu.kernels.pointwise import converted
 from tensorkiln.backends.cpu.kernels.window import is_depthwise
@@ -24,8 +25,8 @@ from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Node, Value
 from tensorkiln.ir.layout import estimate
 from tensorkiln.ir.operator import Requirements, integers
-from tensorkiln.ir.symbols import Shape
-from tensorkiln.ir.types import BFLOAT16, FLOAT32, Array
+from tensorkiln.ir.symbols import Shape, Size
+from tensorkiln.ir.types import BFLOAT16, FLOAT32, Array, is_float
 from tensorkiln.ops.matmul import MatMul, product_dtype
 from tensorkiln.ops.windows import Conv
 
@@ -57,7 +58,16 @@ def matmul(lowering: Lowering, job: Job) -> None:
     source = source.broadcast((*epilogue.output.shape[:-1], depth))
     matrices = lowering.view(right) if right.constant is None else right.constant
     dtype = product_dtype(left.tensor, right.tensor, Requirements())
-    write_product(lowering, "matmul", source, matrices, epilogue, dtype, dot)
+    few_rows: Size = 0
+    if isinstance(matrices, View) and matrices.strides[-2] == source.strides[-1] == 1 and is_float(dtype):
+        few_rows = symbols.less_equal(source.shape[-2], MOST_ROWS)
+    for is_few in lowering.cases(few_rows):
+        if is_few and isinstance(matrices, View):
+            write_inner_products(
+                lowering, source, matrices.broadcast((*source.shape[:-2], *matrices.shape[-2:])), epilogue
+            )
+        else:
+            write_product(lowering, "matmul", source, matrices, epilogue, dtype, dot)
 
 
 def _winograd_axes(lowering: Lowering, job: Job) -> list[Axis] | None:

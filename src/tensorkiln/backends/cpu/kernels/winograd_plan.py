@@ -45,6 +45,18 @@ def _filters(taps: int) -> Iterator[MinimalFilter]:
         yield MinimalFilter(4, 4, -(-taps // 4))
 
 
+def _is_possible(filters: tuple[MinimalFilter, ...]) -> bool:
+    lengths = [f.length for f in filters if f.length > 1]
+    return sum(f.pieces > 1 for f in filters) <= 1 and (
+        len(lengths) == 1 or 1 < max(lengths, default=0) <= _LONGEST_NESTED
+    )
+
+
+def candidates(taps: tuple[int, ...]) -> list[tuple[MinimalFilter, ...]]:
+    """Each has a filter for each axis."""
+    return list(filter(_is_possible, itertools.product(*map(_filters, taps))))
+
+
 def plan_axes(
     target: Target, window: Window, spatial: Shape, depth: int, columns: int, *, least_gain: float = 1.1
 ) -> list[Axis] | None:
@@ -72,14 +84,8 @@ def plan_axes(
         streaming = weights * target.vector_bytes / _MEMORY_BYTES_PER_CYCLE
         return math.hypot(tiles * weights / 2, streaming) + tiles * transforms
 
-    def is_possible(filters: tuple[MinimalFilter, ...]) -> bool:
-        lengths = [f.length for f in filters if f.length > 1]
-        return sum(f.pieces > 1 for f in filters) <= 1 and (
-            len(lengths) == 1 or 1 < max(lengths, default=0) <= _LONGEST_NESTED
-        )
-
     direct = tuple(MinimalFilter(1, 1, taps) for taps in window.taps)
-    best = min(filter(is_possible, itertools.product(*map(_filters, window.taps))), key=cycles, default=direct)
+    best = min(candidates(window.taps), key=cycles, default=direct)
     if not all(typical) or cycles(best) * least_gain > cycles(direct):
         return None
     return list(map(Axis, best, window.dilations, window.before, spatial))

@@ -1,0 +1,36 @@
+"""Few rows times a transposed matrix, as when a decoder's query meets its keys.
+
+Laying that matrix out in panels would cost more than the product, so vectors run along the depth instead.
+"""
+
+from __future__ import annotations
+
+from tensorkiln.backends.cpu.code import smaller
+from tensorkiln.backends.cpu.kernels.epilogue import Epilogue
+from tensorkiln.backends.cpu.lowering import Lowering
+from tensorkiln.backends.cpu.vectors import Variable
+from tensorkiln.backends.views import View
+from tensorkiln.ir import symbols
+
+MOST_ROWS = 4
+
+
+def write_inner_products(lowering: Lowering, left: View, right: View, epilogue: Epilogue) -> None:
+    """Both operands are contiguous along the depth."""
+    *batch, rows, columns = epilogue.output.shape
+    depth = left.shape[-1]
+    with lowering.kernel("inner products", epilogue.output.count * depth) as kernel:
+        vectors = kernel.vectors_for(left.dtype)
+        lanes, first, second = vectors.lanes, kernel.tensor(left), kernel.tensor(right)
+        grid = (*batch, symbols.ceiling_quotient(columns, lanes))
+        for *leading, block in kernel.tasks(grid, symbols.product(grid) * rows * (depth + 4 * lanes)):
+            count = lanes if columns % lanes == 0 else kernel.index(columns) - block * lanes
+            starts = [second.at(*leading, 0, block * lanes + smaller(lane, count - 1)) for lane in range(lanes)]
+            for row in kernel.code.loop(0, kernel.index(rows)):
+                sums = [Variable(vectors.constant(0, left.dtype)) for _ in starts]
+                for step, mask in vectors.strips(kernel.index(depth)):
+                    elements = vectors.load(first.at(*leading, row) + step, mask)
+                    for total, start in zip(sums, starts, strict=True):
+                        total.set(elements.multiply_add(vectors.load(start + step, mask), total.get()))
+                result = vectors.sum_each([total.get() for total in sums])
+                epilogue.finish(kernel, (*leading, row, block * lanes), result, vectors.first(count))
