@@ -83,7 +83,8 @@ class Resize(Operator):
     """Separable interpolation from tables, so that every mode of every format is one operator.
 
     It takes float data, then for each of `axes` int32 positions and weights, both [new size, taps].
-    Whoever builds the tables keeps the positions within the input.
+    Whoever builds the tables keeps the positions within the input. The last of the axes is interpolated first,
+    which decides the ties of quantised results.
     """
 
     axes: tuple[int, ...]
@@ -100,7 +101,7 @@ class Resize(Operator):
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         x = inputs[0]
-        for axis, positions, weights in zip(self.axes, inputs[1::2], inputs[2::2], strict=True):
+        for axis, positions, weights in reversed(list(zip(self.axes, inputs[1::2], inputs[2::2], strict=True))):
             aligned = weights.reshape(weights.shape + (1,) * (x.ndim - axis - 1))
             x = (np.take(x, positions, axis) * aligned).sum(axis + 1)
         return [x]
