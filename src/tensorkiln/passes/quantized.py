@@ -107,7 +107,7 @@ def quantize_before_moving(operator: Quantize, x: Value, scale: Value, zero_poin
 def dequantize_after_selecting(operator: Operator, x: Value, *others: Value) -> Value | None:
     if getattr(operator, "combiner", "maximum") not in ("minimum", "maximum") or not (found := per_tensor(x)):
         return None
-    if isinstance(operator, Reduce) and symbols.lower_bound(x.tensor.count) == 0:
+    if isinstance(operator, Reduce) and any(symbols.lower_bound(x.shape[axis]) == 0 for axis in operator.axes):
         return None  # the extreme of nothing is infinite
     selected = compose.apply(operator, found[0], *others)
     return selected if isinstance(operator, ArgExtreme) else found[1].dequantize(selected)
