@@ -17,9 +17,9 @@ def compiled(monkeypatch):
     graphs = []
     for kind in (CpuBackend, ReferenceBackend):
 
-        def counting(self, graph, compile=kind.compile):
+        def counting(self, graph, *rest, compile=kind.compile):
             graphs.append(graph)
-            return compile(self, graph)
+            return compile(self, graph, *rest)
 
         monkeypatch.setattr(kind, "compile", counting)
     return graphs
