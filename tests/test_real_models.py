@@ -54,7 +54,9 @@ def test_zoo_model(name, backend):
 def test_minilm_is_compiled_once_for_all_sizes(monkeypatch):
     repository, file = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
     compiled, compile_graph = [], CpuBackend.compile
-    monkeypatch.setattr(CpuBackend, "compile", lambda self, graph: compiled.append(graph) or compile_graph(self, graph))
+    monkeypatch.setattr(
+        CpuBackend, "compile", lambda self, graph, *rest: compiled.append(graph) or compile_graph(self, graph, *rest)
+    )
     model, path = tensorkiln.load(f"hf://{repository}/{file}"), hf_hub_download(repository, file)
     random = np.random.default_rng(0)
     for batch, length in [(1, 7), (3, 33), (1, 1), (8, 2), (2, 130)]:
