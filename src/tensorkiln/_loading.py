@@ -5,15 +5,22 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING, cast
 
 from tensorkiln import formats
 from tensorkiln._model import Model
+from tensorkiln._variants import CacheShelf, SavedCode, Shelf
 from tensorkiln.backends import Backend
 from tensorkiln.backends.reference import ReferenceBackend
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.formats.source import Location, Source
 from tensorkiln.ir.program import Port, Program
 from tensorkiln.ir.symbols import LARGEST_EXTENT
+from tensorkiln.storage.cache import Cache
+from tensorkiln.storage.container import Container, is_container
+
+if TYPE_CHECKING:
+    from tensorkiln.backends.cpu.backend import CpuBackend
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -28,6 +35,7 @@ def load(
     outputs: Sequence[str] | None = None,
     *,
     signature: str | None = None,
+    trust_code: bool = False,
 ) -> Model:
     """Reads a model and compiles it.
 
@@ -40,9 +48,23 @@ def load(
         target: the instruction set, such as "avx2"; by default, this CPU's.
         outputs: any tensors of the model, by their names in the file, in place of its own outputs.
         signature: which entry point of a TFLite or Circle file to load; by default, its main subgraph.
+        trust_code: run the machine code that a .kiln file carries, which can do anything that this process can.
     """
     chosen = choose_backend(backend, threads, precision, target)
-    return Model(read_program(source, shapes, outputs, signature), chosen)
+    opened = Source(source)
+    wanted = _wanted(shapes, outputs)
+    shelf = None
+    if backend == "cpu":
+        shelf = _shelf(opened, (*wanted, signature), cast("CpuBackend", chosen), trust_code=trust_code)
+    return Model(lambda: _read(opened, *wanted, signature), chosen, shelf)
+
+
+def _shelf(source: Source, options: tuple[object, ...], backend: CpuBackend, *, trust_code: bool) -> Shelf | None:
+    cache = Cache.from_environment()
+    shelf = CacheShelf(cache, source, options, backend) if cache.limit and not source.folder else None
+    if trust_code and is_container(source.data) and not any(options):
+        return SavedCode(Container(source.data, source.name), backend, shelf)
+    return shelf
 
 
 def choose_backend(
@@ -64,27 +86,47 @@ def choose_backend(
 def read_program(
     source: Location, shapes: Shapes | None = None, outputs: Sequence[str] | None = None, signature: str | None = None
 ) -> Program:
+    return _read(Source(source), *_wanted(shapes, outputs), signature)
+
+
+def _wanted(
+    shapes: Shapes | None, outputs: Sequence[str] | None
+) -> tuple[dict[str, tuple[int, ...]], list[str] | None]:
+    """Copies in a plain form, since they are part of the cache's key and may be needed long after."""
     if not isinstance(shapes, Mapping | None):
         raise InputError(f"shapes= takes a dict from name to shape, not {shapes!r}")
     if not isinstance(outputs, Iterable | None):
         raise ModelError(f"outputs= takes a list of names, not {outputs!r}")
-    program = formats.read(Source(source), signature)
+    names = None if outputs is None else [outputs] if isinstance(outputs, str) else list(outputs)
+    if names == []:
+        raise ModelError("outputs= names no tensor")
+    return {name: _integers(name, sizes) for name, sizes in (shapes or {}).items()}, names
+
+
+def _integers(name: str, sizes: Sequence[int]) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, sizes))
+    except TypeError:
+        raise InputError(f"shapes= gives input {name!r} the shape {sizes!r}, which is not of integers") from None
+
+
+def _read(
+    source: Source, shapes: dict[str, tuple[int, ...]], outputs: list[str] | None, signature: str | None
+) -> Program:
+    source.check_unchanged()
+    program = formats.read(source, signature)
     if shapes:
         names = [port.name for port in program.inputs]
         if unknown := [name for name in shapes if name not in names]:
             raise InputError(f"shapes= names {unknown[0]!r}, but the model's inputs are {', '.join(map(repr, names))}")
         program.inputs = [_fixed(port, shapes[port.name]) if port.name in shapes else port for port in program.inputs]
     if outputs is not None:
-        _choose_outputs(program, [outputs] if isinstance(outputs, str) else list(outputs))
+        _choose_outputs(program, outputs)
     program.graph.remove_dead_nodes()
     return program
 
 
-def _fixed(port: Port, sizes: Sequence[int]) -> Port:
-    try:
-        shape = tuple(map(operator.index, sizes))
-    except TypeError:
-        raise InputError(f"shapes= gives input {port.name!r} the shape {sizes!r}, which is not of integers") from None
+def _fixed(port: Port, shape: tuple[int, ...]) -> Port:
     declared = shape if port.shape is None else port.shape
     differs = any(isinstance(size, int) and size != given for size, given in zip(declared, shape, strict=False))
     if differs or len(declared) != len(shape) or min(shape, default=0) < 0:
@@ -97,8 +139,6 @@ def _fixed(port: Port, sizes: Sequence[int]) -> Port:
 def _choose_outputs(program: Program, names: list[str]) -> None:
     if unknown := [name for name in names if not isinstance(name, str) or name not in program.tensors]:
         raise ModelError(f"outputs= names {', '.join(map(repr, unknown))}, which the model does not have")
-    if not names:
-        raise ModelError("outputs= names no tensor")
     declared = {port.name: port for port in (*program.inner_ports, *program.inputs, *program.outputs)}
     program.outputs = [declared.get(name, Port(name, None, None)) for name in names]
     program.graph.set_outputs([program.tensors[name] for name in names])

@@ -2,58 +2,51 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tensorkiln._feeds import Intake
-from tensorkiln.backends import Backend, Executable
-from tensorkiln.compose.examples import NeedsExampleError
-from tensorkiln.compose.specialise import specialise
+from tensorkiln._variants import MOST_VARIANTS, Shelf, Variant
+from tensorkiln.backends import Backend
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.ir.interpreter import BrokenGuardError
 from tensorkiln.ir.program import Port, Program
-from tensorkiln.ir.types import Array, MapType, TensorType, Type
-
-_MOST_VARIANTS = 8
+from tensorkiln.ir.types import Array
 
 
 class State:
     """What a stateful model remembers between runs. `Model.new_state` makes one."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
         self._arrays: dict[str, Array] = {}
         self._lock = threading.Lock()
-
-
-@dataclass(frozen=True, eq=False)
-class _Variant:
-    executable: Executable
-    states: dict[str, Array]
 
 
 class Model:
     """A model that is ready to run. `tensorkiln.load` makes one. Any number of threads may run it at once."""
 
-    def __init__(self, program: Program, backend: Backend) -> None:
-        self._program, self._backend = program, backend
-        self._intake = Intake(program.inputs)
-        self._outputs = tuple(program.outputs)
-        self._output_names = [port.name for port in program.outputs]
-        self._variants: tuple[_Variant, ...] = ()
+    def __init__(self, read: Callable[[], Program], backend: Backend, shelf: Shelf | None = None) -> None:
+        """The file is read, and the compiler imported, only if the shelf has no variant that will do."""
+        self._read, self._backend, self._shelf = functools.cache(read), backend, shelf
+        self._shelved: Iterator[Variant] = shelf.variants() if shelf else iter(())
+        self._variants: tuple[Variant, ...] = ()
         self._fallbacks: frozenset[str] = frozenset()
         self._compiling = threading.Lock()
-        self._state = State(program)
-        try:
-            self._compile(None, self._state)
-        except NeedsExampleError:
-            program.release_source()
+        self._identity = object()
+        self._state = self.new_state()
+        first = self._unshelve() or self._compile(None, self._state)
+        described = first or self._read()
+        self._inputs, self._outputs = tuple(described.inputs), tuple(described.outputs)
+        self._intake = Intake(self._inputs)
+        self._output_names = [port.name for port in self._outputs]
 
     @property
     def inputs(self) -> list[Port]:
-        return list(self._program.inputs)
+        return list(self._inputs)
 
     @property
     def outputs(self) -> list[Port]:
@@ -65,30 +58,44 @@ class Model:
         return sorted(self._fallbacks)
 
     def new_state(self) -> State:
-        return State(self._program)
+        return State(self._identity)
 
     def reset(self) -> None:
         """Clears the model's own state."""
         self._state = self.new_state()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a .kiln file, which `load` reads on any CPU. It keeps `shapes=` and `outputs=`, but no state."""
+        from tensorkiln._saving import save_program
+
+        with self._compiling:
+            save_program(self._read(), path)
 
     def run(self, feeds: Mapping[str, Any], state: State | None = None) -> dict[str, Any]:
         """The outputs by name, in the model's order. They belong to the caller; the inputs are never written to."""
         arrays = self._intake.accept(feeds)
         if state is None:
             state = self._state
-        elif not isinstance(state, State) or state._program is not self._program:
+        elif not isinstance(state, State) or state._owner is not self._identity:
             raise InputError("the state must come from this model's new_state()")
-        for variant in self._variants:
-            try:
-                return self._run_variant(variant, arrays, state)
-            except BrokenGuardError:
-                continue
+        untried: Sequence[Variant] = self._variants
+        while True:
+            for variant in untried:
+                try:
+                    return self._run_variant(variant, arrays, state)
+                except BrokenGuardError:
+                    continue
+            if not (shelved := self._unshelve()):
+                break
+            untried = [shelved]
         try:
-            return self._run_variant(self._compile(arrays, state), arrays, state)
-        except (BrokenGuardError, NeedsExampleError) as error:
+            if not (compiled := self._compile(arrays, state)):
+                raise BrokenGuardError("a loop's later iterations differ from its first")
+            return self._run_variant(compiled, arrays, state)
+        except BrokenGuardError as error:
             raise UnsupportedError(f"the model's structure changes within one run: {error}") from None
 
-    def _run_variant(self, variant: _Variant, arrays: list[Any], state: State) -> dict[str, Any]:
+    def _run_variant(self, variant: Variant, arrays: list[Any], state: State) -> dict[str, Any]:
         if not variant.states:
             results = variant.executable.run(arrays)
         else:
@@ -100,38 +107,38 @@ class Model:
             self._put_first(variant)
         return dict(zip(self._output_names, results, strict=False))
 
-    def _put_first(self, variant: _Variant) -> None:
-        self._variants = (variant, *(other for other in self._variants if other is not variant))[:_MOST_VARIANTS]
+    def _put_first(self, variant: Variant) -> None:
+        self._variants = (variant, *(other for other in self._variants if other is not variant))[:MOST_VARIANTS]
 
-    def _compile(self, arrays: Sequence[Any] | None, state: State) -> _Variant:
+    def _unshelve(self) -> Variant | None:
         with self._compiling:
-            self._program.check_source()
+            if variant := next(self._shelved, None):
+                self._put_first(variant)
+            return variant
+
+    def _compile(self, arrays: Sequence[Any] | None, state: State) -> Variant | None:
+        """None where the structure depends on inputs that are not at hand."""
+        from tensorkiln.compose.examples import NeedsExampleError
+        from tensorkiln.compose.specialise import computed_ports, specialise
+
+        with self._compiling:
+            program = self._read()
+            program.check_source()
             try:
-                specialised = specialise(self._program, arrays, state._arrays)
+                specialised = specialise(program, arrays, state._arrays)
+                outputs = computed_ports(program.outputs, specialised.graph) if arrays is None else self._outputs
+                executable = self._backend.compile(specialised.graph, program.release_source)
+            except NeedsExampleError:
+                return None
             except ModelError as error:
                 if arrays is None or not self._variants:
                     raise
                 raise InputError(f"the inputs do not fit the model: {error}") from error
-            if arrays is None:
-                self._outputs = tuple(map(_computed_port, self._outputs, (v.type for v in specialised.graph.outputs)))
-            variant = _Variant(
-                self._backend.compile(specialised.graph, self._program.release_source), specialised.states
-            )
-            self._program.release_source()
-            self._fallbacks |= variant.executable.fallbacks
+            finally:
+                program.release_source()
+            variant = Variant(executable, specialised.states, program.inputs, outputs)
+            if self._shelf and specialised.is_reproducible:
+                variant = self._shelf.keep(variant, is_general=arrays is None)
+            self._fallbacks |= executable.fallbacks
             self._put_first(variant)
             return variant
-
-
-def _computed_port(declared: Port, type: Type) -> Port:
-    """What is computed is trusted over what the file declares, which only lends its names to open sizes."""
-    if isinstance(type, MapType):
-        return Port(declared.name, type.dtype, (), "sequence map" if type.is_listed else "map", type.key_dtype)
-    if not isinstance(type, TensorType):
-        return declared
-    names = declared.shape if declared.shape and len(declared.shape) == type.rank else (0,) * type.rank
-    shape = tuple(
-        size if isinstance(size, int) else name if isinstance(name, str) else str(size)
-        for size, name in zip(type.shape, names, strict=True)
-    )
-    return replace(declared, dtype=type.dtype, shape=shape)

@@ -8,11 +8,10 @@ from support.rewrites import floats
 
 from tensorkiln import compose
 from tensorkiln.backends.cpu.backend import CpuBackend
-from tensorkiln.backends.cpu.executable import CpuExecutable
 from tensorkiln.backends.cpu.target import choose_target, runnable_targets
 from tensorkiln.backends.reference import ReferenceBackend
 from tensorkiln.compose.windows import conv
-from tensorkiln.ir.types import BFLOAT16
+from tensorkiln.ir.narrow_types import BFLOAT16
 from tensorkiln.ops.windows import Window
 from tensorkiln.passes.driver import run_passes
 
@@ -36,7 +35,7 @@ def run(case, target=None, threads=2):
     compiled = backend.generate(graph)
     assert not compiled.fallbacks
     narrow = sum(launch.multiply_adds != 0 and launch.types[0].dtype == BFLOAT16 for launch in compiled.launches)
-    return CpuExecutable(compiled).run(case.feeds), narrow
+    return backend.load(compiled).run(case.feeds), narrow
 
 
 def convolution(taps, stride=1, dilation=1, groups=1):

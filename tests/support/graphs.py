@@ -11,7 +11,6 @@ import numpy as np
 
 from tensorkiln import compose
 from tensorkiln.backends.cpu.backend import CpuBackend
-from tensorkiln.backends.cpu.executable import CpuExecutable
 from tensorkiln.backends.reference import ReferenceBackend
 from tensorkiln.compose.examples import Examples
 from tensorkiln.ir.graph import Graph, Value
@@ -96,7 +95,7 @@ def compile_for_cpu(graph, target=None, threads=1):
     """Runs the verifier after each pass."""
     backend = CpuBackend(target, threads)
     run_passes(backend.passes, graph, verified=True)
-    return CpuExecutable(backend.generate(graph))
+    return backend.load(backend.generate(graph))
 
 
 def assert_close(got, want, depth=1, label=""):

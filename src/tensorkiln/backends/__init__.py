@@ -8,6 +8,9 @@ from tensorkiln.ir.interpreter import Bindings, BrokenGuardError
 from tensorkiln.ir.symbols import Symbol, as_atom
 from tensorkiln.ir.types import TensorType, Type
 
+ALIGNMENT = 64
+"""Of every buffer: a cache line."""
+
 
 class Executable(Protocol):
     fallbacks: frozenset[str]

@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 
 from tensorkiln.backends.numbers import Number
+from tensorkiln.ir.narrow_types import BFLOAT16
 from tensorkiln.ir.types import (
-    BFLOAT16,
     BOOL,
     FLOAT16,
     FLOAT32,

@@ -10,11 +10,11 @@ import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tensorkiln.backends import ALIGNMENT
 from tensorkiln.backends.steps import Publish, Repeat, Step, buffers_of, nested
 from tensorkiln.backends.views import Buffer
 from tensorkiln.ir.layout import estimate
 
-ALIGNMENT, HUGE_PAGE = 64, 2 << 20
 LARGEST_FIXED_BUFFER = 1 << 30  # larger ones go to slots, where an allocation that fails is reported
 _FOREVER = 1 << 62
 

@@ -5,20 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tensorkiln.backends.failures import Failure
 from tensorkiln.backends.views import Buffer, View
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Origin
 from tensorkiln.ir.symbols import Shape, Size, Symbol
 from tensorkiln.ir.types import TensorType
-
-
-@dataclass(frozen=True)
-class Failure:
-    """Why a run may stop. The message has a `{}` for each number that the run reports."""
-
-    place: str
-    message: str
-    is_guard: bool = False
 
 
 @dataclass(frozen=True)

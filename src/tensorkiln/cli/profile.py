@@ -54,7 +54,7 @@ def profile(
         raise UnsupportedError(f"backend={options.backend!r} has no kernels to profile: use 'cpu'")
     profiler, program = Profiler(backend), options.read()
     with progress(f"Compiling {options.model}"):
-        model = Model(program, profiler)
+        model = Model(lambda: program, profiler)
     feeds, described, _ = warm_up(options, model, given, seconds)
     times: list[float] = []
     time_runs(lambda: profiler.sample(lambda: times.extend(time_runs(lambda: model.run(feeds), 1, 0))), runs, seconds)

@@ -31,6 +31,7 @@ def _run_counter(*, seeded: bool) -> Value:
     root = compose.builder().root
     name = "random.seeded" if seeded else "random.unseeded"
     initial = np.array([1, 2] if seeded else [secrets.randbits(32), secrets.randbits(32)], UINT32)
+    root.is_reproducible &= seeded
     if name not in root.states:
         counter = root.read_state(name, initial)
         with root.active():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tensorkiln.compose.building import Builder, builder
@@ -52,6 +52,7 @@ class Specialised:
 
     graph: Graph
     states: dict[str, Array]
+    is_reproducible: bool = True
 
 
 def specialise(
@@ -78,7 +79,28 @@ def specialise(
         raise UnsupportedError(str(_GapsError(gaps)))
     graph.set_outputs([*outputs, *(latest for _, _, latest in active.states.values())])
     graph.remove_dead_nodes()
-    return Specialised(graph, {name: initial for name, (initial, _, _) in active.states.items()})
+    return Specialised(
+        graph, {name: initial for name, (initial, _, _) in active.states.items()}, active.is_reproducible
+    )
+
+
+def computed_ports(declared: Sequence[Port], graph: Graph) -> list[Port]:
+    """The outputs of a graph that was specialised without examples."""
+    return list(map(_computed_port, declared, (value.type for value in graph.outputs)))
+
+
+def _computed_port(declared: Port, type: Type) -> Port:
+    """What is computed is trusted over what the file declares, which only lends its names to open sizes."""
+    if isinstance(type, MapType):
+        return Port(declared.name, type.dtype, (), "sequence map" if type.is_listed else "map", type.key_dtype)
+    if not isinstance(type, TensorType):
+        return declared
+    names = declared.shape if declared.shape and len(declared.shape) == type.rank else (0,) * type.rank
+    shape = tuple(
+        size if isinstance(size, int) else name if isinstance(name, str) else str(size)
+        for size, name in zip(type.shape, names, strict=True)
+    )
+    return replace(declared, dtype=type.dtype, shape=shape)
 
 
 def _declared_gaps(graph: Graph) -> list[str]:

@@ -4,6 +4,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.formats.source import Source
 from tensorkiln.formats.tflite import IDENTIFIERS
 from tensorkiln.ir.program import Program
+from tensorkiln.storage.container import Container, is_container
 
 _ZIP_SIGNATURE = b"PK\x03\x04"
 
@@ -14,7 +15,15 @@ def read(source: Source, signature: str | None = None) -> Program:
         from tensorkiln.formats.nnpackage import read_package
 
         return read_package(source, signature)
-    if bytes(source.data[4:8]) in IDENTIFIERS:
+    if is_container(source.data):
+        from tensorkiln.formats.kiln import read_program
+
+        if signature is not None:
+            raise ModelError(f"signature= names {signature!r}, but a .kiln file holds one entry point")
+        container = Container(source.data, source.name)
+        with container.decoding():
+            program = read_program(container, container.index["program"])
+    elif bytes(source.data[4:8]) in IDENTIFIERS:
         from tensorkiln.formats.tflite.reader import read_tflite
 
         program = read_tflite(source.data, source.name, signature)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import mmap
 import os
 import posixpath
@@ -13,6 +14,7 @@ from tensorkiln.errors import ModelError
 
 Location = str | os.PathLike[str] | bytes | bytearray | memoryview
 MANIFEST = "metadata/MANIFEST"
+_HASHED_AT_ONCE = 1 << 25
 _HUB_SCHEME = "hf://"
 _GIT_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
@@ -47,6 +49,8 @@ class Source:
     def __init__(self, location: Location) -> None:
         self._files: dict[Path, _MappedFile] = {}
         self._path: Path | None = None
+        self._digests: dict[str | None, str] = {}
+        self.names_beside: set[str] = set()
         self.folder: Path | None = None
         """Set for a folder that has a manifest, which has no bytes of its own."""
         if isinstance(location, bytes | bytearray | memoryview):
@@ -73,7 +77,18 @@ class Source:
         path = Path(os.path.realpath(path or folders[0] / relative))  # `Path.resolve` raises on a loop of links
         if not any(path.is_relative_to(folder) for folder in folders):
             raise outside
+        self.names_beside.add(relative)
         return self._map(path)
+
+    def digest(self, relative: str | None = None) -> str:
+        """Of the model's own bytes, or of a file beside it."""
+        if relative not in self._digests:
+            data, digest = self.data if relative is None else self.beside(relative), hashlib.sha256()
+            for start in range(0, len(data), _HASHED_AT_ONCE):
+                digest.update(data[start : start + _HASHED_AT_ONCE])
+                self.release_pages()
+            self._digests[relative] = digest.hexdigest()
+        return self._digests[relative]
 
     def _map(self, path: Path) -> memoryview:
         if path not in self._files:

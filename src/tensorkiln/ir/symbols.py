@@ -301,7 +301,7 @@ def select(condition: Size, if_true: Size, if_false: Size) -> Size:
     return if_false + condition * (if_true - if_false)
 
 
-_FUNCTIONS: Mapping[Function, Callable[..., Size]] = {
+FUNCTIONS: Mapping[Function, Callable[..., Size]] = {
     "quotient": quotient,
     "minimum": minimum,
     "maximum": maximum,
@@ -318,7 +318,7 @@ def evaluate(size: Size, bindings: Mapping[Symbol, int]) -> int:
             return bindings[atom]
         if atom not in known:
             assert isinstance(atom, Call)
-            known[atom] = lower_bound(_FUNCTIONS[atom.function](*map(of_size, atom.operands)))
+            known[atom] = lower_bound(FUNCTIONS[atom.function](*map(of_size, atom.operands)))
         return known[atom]
 
     def of_size(size: Size) -> int:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from tensorkiln.ir.symbols import Shape, Size, product
@@ -18,7 +18,6 @@ BOOL, STRING = np.dtype(bool), np.dtype(object)
 INT8, INT16, INT32, INT64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 UINT8, UINT16, UINT32, UINT64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
 FLOAT16, FLOAT32, FLOAT64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 
 _KINDS: dict[str, Kind] = {"b": "bool", "i": "signed", "u": "unsigned", "c": "complex", "O": "string"}
 
@@ -32,6 +31,18 @@ def kind_of(dtype: DType) -> Kind:
 
 def dtype_name(dtype: DType) -> str:
     return "string" if dtype == STRING else dtype.name
+
+
+def named_dtype(name: str) -> DType:
+    """The inverse of `dtype.name`."""
+    if not re.fullmatch(r"bool|object|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)", name):
+        if not re.fullmatch(r"bfloat16|u?int[24]|float[468]_[a-z0-9]+", name):
+            raise ValueError(f"{name!r} is no element type")
+        import ml_dtypes  # slow to import
+
+        extension: DType = np.dtype(getattr(ml_dtypes, name))
+        return extension
+    return np.dtype(name)
 
 
 def is_float(dtype: DType) -> bool:
@@ -53,6 +64,8 @@ def value_range(dtype: DType) -> tuple[Any, Any]:
         return False, True
     if is_float(dtype):
         return -np.inf, np.inf
+    import ml_dtypes  # slow to import
+
     limits = ml_dtypes.iinfo(dtype)
     return int(limits.min), int(limits.max)
 

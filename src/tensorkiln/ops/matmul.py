@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.ir.narrow_types import BFLOAT16
 from tensorkiln.ir.operator import Operator, Requirements
 from tensorkiln.ir.symbols import Size
 from tensorkiln.ir.types import (
-    BFLOAT16,
     FLOAT32,
     FLOAT64,
     INT8,

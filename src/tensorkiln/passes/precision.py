@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from tensorkiln import compose
 from tensorkiln.ir.graph import Graph, Node, Value
-from tensorkiln.ir.types import BFLOAT16, FLOAT32
+from tensorkiln.ir.narrow_types import BFLOAT16
+from tensorkiln.ir.types import FLOAT32
 from tensorkiln.ops.elementwise import Cast, Pointwise, convert
 from tensorkiln.ops.matmul import MatMul
 from tensorkiln.ops.windows import Conv

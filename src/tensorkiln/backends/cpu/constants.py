@@ -2,42 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-import mmap
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from tensorkiln.backends.memory import HUGE_PAGE, aligned
+from tensorkiln.backends.cpu.pages import allocate_pages
+from tensorkiln.backends.memory import aligned
 from tensorkiln.backends.views import Buffer, View
-from tensorkiln.errors import Error
 from tensorkiln.ir.types import Array
 
 _MOST_UNRELEASED_BYTES = 16 << 20
 _BLOCK_BYTES = 1 << 28  # address space only: a page is taken when it is first written
-
-
-def allocate_pages(size: int) -> Array:
-    """Zeroed bytes on a huge-page boundary. All but the first 2 MB are huge pages, to spare the TLB."""
-    try:
-        pages = mmap.mmap(-1, size + HUGE_PAGE, access=mmap.ACCESS_COPY)
-    except (OSError, OverflowError):
-        raise Error(f"cannot allocate {size} bytes") from None
-    block = np.frombuffer(pages, np.uint8)
-    start = -block.ctypes.data % HUGE_PAGE
-    if hasattr(mmap, "MADV_HUGEPAGE") and size > HUGE_PAGE:
-        with contextlib.suppress(OSError):  # a kernel built without them
-            pages.madvise(mmap.MADV_HUGEPAGE, start + HUGE_PAGE, size - HUGE_PAGE)
-    return block[start : start + size]
-
-
-def trim_heap() -> None:
-    """glibc would keep what the compiler has freed."""
-    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
-        library.malloc_trim(0)
 
 
 class Constants:
@@ -64,8 +40,13 @@ class Constants:
         self._unreleased += size
         buffer = next(reversed(self.blocks), None)
         if buffer is None or self._used + size > len(self.blocks[buffer]):
+            self.blocks = self.used_blocks()
             buffer, self._used = Buffer("constant"), 0
             self.blocks[buffer] = allocate_pages(max(size, _BLOCK_BYTES))
         start, self._used = self._used, self._used + aligned(size)
         place = self.blocks[buffer][start : start + size].view(dtype).reshape(shape)
         return View.dense(buffer, dtype, shape, start // dtype.itemsize), place
+
+    def used_blocks(self) -> dict[Buffer, Array]:
+        last = next(reversed(self.blocks), None)
+        return {buffer: block[: self._used] if buffer is last else block for buffer, block in self.blocks.items()}

@@ -9,7 +9,8 @@ import numpy as np
 from tensorkiln.backends.cpu.target import Target
 from tensorkiln.backends.cpu.vectors import Vectors
 from tensorkiln.backends.numbers import Number
-from tensorkiln.ir.types import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, Array, DType
+from tensorkiln.ir.narrow_types import BFLOAT16
+from tensorkiln.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, Array, DType
 
 FEWEST_LANES = 4
 _PAIR_PRODUCTS = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}

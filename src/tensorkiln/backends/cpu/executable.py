@@ -6,56 +6,26 @@ import copy
 import ctypes
 import struct
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.backends import bind_inputs
 from tensorkiln.backends.cpu import runtime
-from tensorkiln.backends.cpu.constants import allocate_pages
-from tensorkiln.backends.cpu.fallback import array_at
-from tensorkiln.backends.cpu.kernel import DETAIL_WORDS
+from tensorkiln.backends.cpu.compiled import DETAIL_WORDS, Compiled, is_opaque, stored_type
 from tensorkiln.backends.cpu.linker import Library
-from tensorkiln.backends.cpu.lowering import is_opaque, stored_type
+from tensorkiln.backends.cpu.pages import allocate_pages, array_at
 from tensorkiln.backends.cpu.pool import the_pool
 from tensorkiln.backends.cpu.recycling import SMALLEST_RECYCLED_BYTES, Recycler
-from tensorkiln.backends.cpu.schedule import HOST_ERROR, OUT_OF_MEMORY, Frame
-from tensorkiln.backends.steps import Failure, Launch
-from tensorkiln.backends.views import Buffer
+from tensorkiln.backends.failures import HOST_ERROR, OUT_OF_MEMORY
 from tensorkiln.errors import Error, InputError
 from tensorkiln.ir import symbols
 from tensorkiln.ir.interpreter import BrokenGuardError
-from tensorkiln.ir.symbols import Symbol
-from tensorkiln.ir.types import INT64, Array, DType, Type
+from tensorkiln.ir.types import INT64, Array, DType
 
 _MOST_REMEMBERED_SHAPES = 256
 _HostFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
-
-
-@dataclass(frozen=True)
-class Compiled:
-    """What the machine code needs around it. The frame starts with the inputs, the `early` outputs and `given`."""
-
-    objects: Sequence[bytes]
-    threads: int
-    inputs: Sequence[Type]
-    outputs: Sequence[Type]
-    early: Sequence[int]
-    """The outputs whose shapes follow from the inputs', so that the run writes them into the caller's arrays."""
-    lendable: Mapping[int, int]
-    """Other outputs, each with the slot that it alone is written to."""
-    given: Sequence[Symbol]
-    frame: Frame
-    arena_size: int
-    slot_count: int
-    constants: dict[Buffer, Array]
-    failures: Sequence[Failure]
-    launches: Sequence[Launch]
-    opaque_constants: Sequence[Any]
-    host_calls: Sequence[Callable[[Any, list[Any]], None]]
-    fallbacks: frozenset[str]
 
 
 class _Host:
@@ -77,15 +47,15 @@ class _Host:
 class Arena:
     """The memory of one run at a time."""
 
-    def __init__(self, compiled: Compiled) -> None:
+    def __init__(self, compiled: Compiled, threads: int) -> None:
         frame, pool = compiled.frame, the_pool()
         self._memory = allocate_pages(compiled.arena_size)
         self.host = _Host(compiled.host_calls)
         self._callback = _HostFunction(self.host)
-        contents: dict[Any, int] = {buffer: block.ctypes.data for buffer, block in compiled.constants.items()}
-        contents |= {"arena": self._memory.ctypes.data, "pool": pool.address}
+        contents = {"arena": self._memory.ctypes.data, "pool": pool.address, "threads": threads}
         contents["host"] = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
         places = {frame.word(key): content for key, content in contents.items()}
+        places |= {word: block.ctypes.data for word, block in compiled.constants.items()}
         self.words = (ctypes.c_int64 * frame.length)(*(places.get(word, 0) for word in range(frame.length)))
         self.address = ctypes.addressof(self.words)
         self.recyclers = [Recycler() for _ in compiled.outputs]
@@ -128,13 +98,14 @@ def _free_slots(free: Callable[[int], None], words: Any, slots: Sequence[int]) -
 
 
 class CpuExecutable:
-    def __init__(self, compiled: Compiled) -> None:
+    def __init__(self, compiled: Compiled, threads: int) -> None:
+        self._threads = min(threads, compiled.threads)
         self.compiled, self.fallbacks, self._pool = compiled, compiled.fallbacks, the_pool()
         imports = {name: self._pool.library.address(name) for name in runtime.EXPORTS}
         self._library = Library(compiled.objects, ["run_on_arrays"], imports)
         self._enter = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(self._library.address("run_on_arrays"))
         self._fill = struct.Struct(f"{len(compiled.inputs) + len(compiled.early) + len(compiled.given)}q").pack_into
-        self._has_objects = bool(compiled.host_calls) or any(map(is_opaque, (*compiled.inputs, *compiled.outputs)))
+        self._has_objects = compiled.needs_python
         self._all_early = len(compiled.early) == len(compiled.outputs)
         self._plans: dict[tuple[Any, ...], tuple[list[int], list[tuple[int, tuple[int, ...], DType, int]]]] = {}
         self.arenas: list[Arena] = []
@@ -143,12 +114,12 @@ class CpuExecutable:
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         shapes = tuple([getattr(array, "shape", None) for array in arrays])
         sizes, wanted = self._plans.get(shapes) or self._plan(shapes, arrays)
-        if self._pool.threads < self.compiled.threads:
-            self._pool.grow(self.compiled.threads)
+        if self._pool.threads < self._threads:
+            self._pool.grow(self._threads)
         try:
             arena = self.arenas.pop()
         except IndexError:
-            arena = Arena(self.compiled)
+            arena = Arena(self.compiled, self._threads)
         try:
             if self._has_objects:
                 arrays = self._with_handles(arrays, arena.host.objects)
@@ -209,9 +180,9 @@ class CpuExecutable:
 
     def _error(self, status: int, arena: Arena) -> BaseException:
         failure = self.compiled.failures[status - 1]
-        if failure is HOST_ERROR:
+        if failure == HOST_ERROR:
             return arena.host.errors.pop()
         message = failure.message.format(*arena.words[1 : 1 + DETAIL_WORDS])
-        if failure is OUT_OF_MEMORY:
+        if failure == OUT_OF_MEMORY:
             return Error(f"out of memory: {message}")
         return BrokenGuardError(message) if failure.is_guard else InputError(f"{failure.place}: {message}")

@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import ctypes
-import math
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.backends import steps
-from tensorkiln.backends.cpu.lowering import Lowering, is_opaque
+from tensorkiln.backends.cpu.compiled import is_opaque
+from tensorkiln.backends.cpu.lowering import Lowering
+from tensorkiln.backends.cpu.pages import array_at
 from tensorkiln.backends.views import View
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Node, Value
 from tensorkiln.ir.interpreter import Bindings, run_node
 from tensorkiln.ir.symbols import Size
-from tensorkiln.ir.types import INT64, Array, DType, TensorType, Type
-
-
-def array_at(address: int, dtype: DType, shape: tuple[int, ...]) -> Array:
-    """A view of native memory."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = memoryview((ctypes.c_char * size).from_address(address) if size else bytearray())
-    return np.frombuffer(memory, dtype).reshape(shape)
+from tensorkiln.ir.types import INT64, TensorType, Type
 
 
 def fall_back(lowering: Lowering, node: Node) -> None:

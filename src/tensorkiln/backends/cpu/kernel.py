@@ -8,14 +8,11 @@ from dataclasses import dataclass, replace
 from tensorkiln.backends.cpu.code import Code, Index, Pointer, dot
 from tensorkiln.backends.cpu.target import Target
 from tensorkiln.backends.cpu.vectors import Vectors
-from tensorkiln.backends.steps import Failure
+from tensorkiln.backends.failures import Failure
 from tensorkiln.backends.views import View
 from tensorkiln.ir import symbols
 from tensorkiln.ir.symbols import Shape, Size
 from tensorkiln.ir.types import INT64, DType
-
-DETAIL_WORDS = 4
-"""How many numbers a failure may report."""
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ import time
 from dataclasses import dataclass
 
 from tensorkiln.backends.cpu import runtime
-from tensorkiln.backends.cpu.backend import KERNEL_ATTRIBUTES
 from tensorkiln.backends.cpu.code import Code, Pointer, equal, module_text, typed
-from tensorkiln.backends.cpu.constants import allocate_pages
+from tensorkiln.backends.cpu.compiler import KERNEL_ATTRIBUTES
 from tensorkiln.backends.cpu.dots import BFLOAT16_DOT, Dot, integer_dot
 from tensorkiln.backends.cpu.linker import Library, compile_object
+from tensorkiln.backends.cpu.pages import allocate_pages
 from tensorkiln.backends.cpu.pool import the_pool
 from tensorkiln.backends.cpu.schedule import read_clock
 from tensorkiln.backends.cpu.target import Target

@@ -9,22 +9,29 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from tensorkiln.backends.cpu.target import Target
+from tensorkiln.backends.cpu.target import Target, host_architecture
 
+LLVM_VERSION = llvm.llvm_version_info
 _library_numbers = itertools.count()
 
 
 @functools.cache
 def _initialise() -> None:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+def triple_of(target: Target) -> str:
+    """Code for another architecture is for Linux."""
+    is_native = target.architecture == host_architecture()
+    return str(llvm.get_process_triple()) if is_native else f"{target.architecture}-unknown-linux-gnu"
 
 
 def _machine(target: Target, level: int) -> Any:
     _initialise()
     features = ",".join(f"+{feature}" for feature in sorted(target.features))
     cpu = "x86-64" if target.architecture == "x86_64" else "generic"
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+    return llvm.Target.from_triple(triple_of(target)).create_target_machine(
         cpu=cpu, features=features, opt=level, reloc="pic", codemodel="small"
     )
 

@@ -11,32 +11,22 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tensorkiln.backends import steps
+from tensorkiln.backends import ALIGNMENT, steps
 from tensorkiln.backends.cpu.code import Code, Pointer
+from tensorkiln.backends.cpu.compiled import is_opaque, stored_type
 from tensorkiln.backends.cpu.constants import Constants
 from tensorkiln.backends.cpu.kernel import Kernel
 from tensorkiln.backends.cpu.target import Target
-from tensorkiln.backends.memory import ALIGNMENT
+from tensorkiln.backends.failures import Failure
 from tensorkiln.backends.views import Buffer, View
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Graph, Node, Value
 from tensorkiln.ir.operator import Operator
 from tensorkiln.ir.symbols import Shape, Size, Symbol
-from tensorkiln.ir.types import INT64, DType, TensorType, Type, kind_of
+from tensorkiln.ir.types import INT64, DType, TensorType
 from tensorkiln.ops.fused import Formula, Fused
 from tensorkiln.ops.movement import Concat, Reshape
 from tensorkiln.ops.sizes import Check
-
-HANDLE = TensorType(INT64, ())
-
-
-def is_opaque(type: Type) -> bool:
-    """Such a value is a Python object, which machine code passes around by a handle."""
-    return not isinstance(type, TensorType) or kind_of(type.dtype) in ("string", "complex")
-
-
-def stored_type(type: Type) -> TensorType:
-    return type if isinstance(type, TensorType) and not is_opaque(type) else HANDLE
 
 
 @dataclass(frozen=True)
@@ -165,7 +155,7 @@ class Lowering:
             node = self._unchecked.popleft()
             check = node.operator
             assert isinstance(check, Check)
-            failure = steps.Failure(node.describe(), check.message, check.is_guard)
+            failure = Failure(node.describe(), check.message, check.is_guard)
             self.steps.append(steps.Require(check.condition, failure, check.shown))
 
     @contextmanager
@@ -318,6 +308,6 @@ class Lowering:
             pointer += kernel.thread * stride
         return pointer
 
-    def failure(self, message: str) -> steps.Failure:
+    def failure(self, message: str) -> Failure:
         assert self.node
-        return steps.Failure(self.node.describe(), message)
+        return Failure(self.node.describe(), message)

@@ -13,8 +13,9 @@ from tensorkiln.backends.cpu.limits import Limits
 from tensorkiln.backends.cpu.schedule import BYTES, CALLS, MULTIPLY_ADDS, RECORD_WORDS, STARTED, TICKS
 from tensorkiln.backends.steps import Launch
 from tensorkiln.ir.graph import Graph
+from tensorkiln.ir.narrow_types import BFLOAT16
 from tensorkiln.ir.symbols import Size
-from tensorkiln.ir.types import BFLOAT16, FLOAT32, INT8, INT64, UINT8, Array
+from tensorkiln.ir.types import FLOAT32, INT8, INT64, UINT8, Array
 
 _ARITHMETIC = {FLOAT32: "f32", BFLOAT16: "bf16", INT8: "int8", UINT8: "int8"}
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 
+from tensorkiln.backends import ALIGNMENT
 from tensorkiln.backends.cpu.code import (
     Code,
     Counter,
@@ -26,8 +27,8 @@ from tensorkiln.backends.cpu.code import (
     smaller,
     typed,
 )
+from tensorkiln.backends.cpu.pages import HUGE_PAGE
 from tensorkiln.backends.cpu.target import Target
-from tensorkiln.backends.memory import ALIGNMENT, HUGE_PAGE
 from tensorkiln.ir.types import INT64, UINT8
 
 LINE_WORDS = 16

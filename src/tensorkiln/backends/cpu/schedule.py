@@ -21,19 +21,18 @@ from tensorkiln.backends.cpu.code import (
     smaller,
     typed,
 )
-from tensorkiln.backends.cpu.kernel import DETAIL_WORDS
+from tensorkiln.backends.cpu.compiled import DETAIL_WORDS, Frame
 from tensorkiln.backends.cpu.target import Target
 from tensorkiln.backends.cpu.vectors import Vectors
+from tensorkiln.backends.failures import HOST_ERROR, OUT_OF_MEMORY, Failure
 from tensorkiln.backends.memory import MemoryPlan
-from tensorkiln.backends.steps import Failure, Step
+from tensorkiln.backends.steps import Step
 from tensorkiln.backends.views import Buffer, View
 from tensorkiln.ir import symbols
 from tensorkiln.ir.symbols import Atom, Call, Expression, Size, Symbol
 from tensorkiln.ir.types import INT64, UINT8
 
 SMALLEST_SHARED_CYCLES = 6000  # below this, handing work to a second core costs more than it saves
-OUT_OF_MEMORY = Failure("the run", "cannot allocate {} bytes")
-HOST_ERROR = Failure("the run", "")
 RECORD_WORDS = 5
 TICKS, MULTIPLY_ADDS, BYTES, CALLS, STARTED = range(RECORD_WORDS)
 """What a timed run keeps of each launch: sums over its calls, and the tick at which the first one began."""
@@ -43,22 +42,6 @@ _LARGEST_ALLOCATION = 2.0**46
 def read_clock(code: Code) -> Integer:
     """Ticks at a constant rate: x86's time-stamp counter, or AArch64's virtual counter."""
     return Integer(code, code.call("i64", "llvm.readcyclecounter"))
-
-
-class Frame:
-    """Names the 64-bit words through which a caller and the machine code talk. Word 0 is the status."""
-
-    def __init__(self) -> None:
-        self._words: dict[Hashable, int] = {}
-        self.length = 1 + DETAIL_WORDS
-
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._words
-
-    def word(self, key: Hashable, count: int = 1) -> int:
-        if key not in self._words:
-            self._words[key], self.length = self.length, self.length + count
-        return self._words[key]
 
 
 class Schedule:
@@ -95,7 +78,11 @@ class Schedule:
         self._pool = self._word("pool").load_pointer(INT64)
         self._threads: Index = 1
         if shares:  # a caller that finds the pool busy works alone
-            self._threads = choose(equal(runtime.atomic("xchg", self._pool + runtime.BUSY, 1), 0), threads, 1)
+            allowed = Counter(code, 1)
+            for _ in code.when((wanted := self._word("threads").load_integer()) > 1):
+                is_free = equal(runtime.atomic("xchg", self._pool + runtime.BUSY, 1), 0)
+                allowed.set(choose(is_free, smaller(wanted, threads), 1))
+            self._threads = allowed.get()
         for _ in runtime.flushing_denormals(code, self.target):
             self._steps(body)
             code.place(self._exit)

@@ -58,13 +58,13 @@ _EXTENSIONS = {"avx512": {"avx512vnni", "avx512vbmi", "avx512bf16"}, "avx2": {"a
 """What the default target uses too, where this CPU has it."""
 
 
-def _host_architecture() -> str:
+def host_architecture() -> str:
     machine = platform.machine().lower()
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
 
 
 @functools.cache
-def _host_features() -> frozenset[str]:
+def host_features() -> frozenset[str]:
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 
@@ -73,7 +73,7 @@ def runnable_targets() -> list[str]:
     return [
         name
         for name, target in TARGETS.items()
-        if target.architecture == _host_architecture() and target.features <= _host_features()
+        if target.architecture == host_architecture() and target.features <= host_features()
     ]
 
 
@@ -97,7 +97,7 @@ def choose_target(name: str | None) -> Target:
     if not runnable or (name is not None and name not in runnable):
         raise UnsupportedError(f"this CPU cannot run {name or 'any target'}; it can run: {', '.join(runnable)}")
     target = TARGETS[name or runnable[0]]
-    extensions = _host_features() & _EXTENSIONS.get(target.name, set()) if name is None else frozenset()
+    extensions = host_features() & _EXTENSIONS.get(target.name, set()) if name is None else frozenset()
     caches = _host_caches()
     return replace(
         target,
@@ -105,6 +105,11 @@ def choose_target(name: str | None) -> Target:
         level1_bytes=caches.get("level1_bytes", target.level1_bytes),
         level2_bytes=caches.get("level2_bytes", target.level2_bytes),
     )
+
+
+def foreign_target(name: str) -> Target:
+    """For code that is saved, to run on any CPU with these instructions. "host" is this CPU, with all it has."""
+    return TARGETS[name] if name in TARGETS else choose_target(None if name == "host" else name)
 
 
 def available_cpus() -> int:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln.backends import steps
-from tensorkiln.backends.cpu.lowering import Job, Lowering, lowers, stored_type
+from tensorkiln.backends.cpu.compiled import stored_type
+from tensorkiln.backends.cpu.lowering import Job, Lowering, lowers
 from tensorkiln.backends.views import Buffer, View
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Value

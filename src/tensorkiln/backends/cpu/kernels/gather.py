@@ -9,8 +9,8 @@ from tensorkiln.backends.conversions import is_native
 from tensorkiln.backends.cpu.kernels.traversal import Cursor, traverse
 from tensorkiln.backends.cpu.lowering import Job, Lowering, lowers
 from tensorkiln.backends.cpu.vectors import Variable, Vectors
+from tensorkiln.backends.failures import Failure
 from tensorkiln.backends.numbers import Number
-from tensorkiln.backends.steps import Failure
 from tensorkiln.backends.views import View
 from tensorkiln.ir import symbols
 from tensorkiln.ir.symbols import Size

@@ -24,9 +24,10 @@ from tensorkiln.backends.views import View
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Node, Value
 from tensorkiln.ir.layout import estimate
+from tensorkiln.ir.narrow_types import BFLOAT16
 from tensorkiln.ir.operator import Requirements, integers
 from tensorkiln.ir.symbols import Shape, Size
-from tensorkiln.ir.types import BFLOAT16, FLOAT32, Array, is_float
+from tensorkiln.ir.types import FLOAT32, Array, is_float
 from tensorkiln.ops.matmul import MatMul, product_dtype
 from tensorkiln.ops.windows import Conv
 

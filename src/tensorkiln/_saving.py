@@ -1,0 +1,44 @@
+"""Writes a model as a .kiln file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from tensorkiln._variants import compiler_fingerprint, write_variant
+from tensorkiln.backends.cpu.backend import CpuBackend
+from tensorkiln.compose.examples import NeedsExampleError
+from tensorkiln.compose.specialise import computed_ports, specialise
+from tensorkiln.errors import Error, UnsupportedError
+from tensorkiln.formats.kiln import write_program
+from tensorkiln.ir.program import Program
+from tensorkiln.storage.container import Writer, writing
+
+
+def save_program(program: Program, path: str | os.PathLike[str], backends: Sequence[CpuBackend] = ()) -> None:
+    """With the machine code of each of the `backends`."""
+    program.check_source()
+    try:
+        with writing(Path(os.path.realpath(path))) as writer:
+            writer.index["program"] = write_program(writer, program)
+            writer.index["code"] = [_write_code(writer, program, backend) for backend in backends]
+            program.check_source()
+    except OSError as error:
+        raise Error(f"cannot write {os.fsdecode(path)}: {error.strerror}") from None
+    finally:
+        program.release_source()
+
+
+def _write_code(writer: Writer, program: Program, backend: CpuBackend) -> dict[str, object]:
+    try:
+        specialised = specialise(program)
+    except NeedsExampleError:
+        raise UnsupportedError("this model is compiled for its inputs as they come: save it without a target") from None
+    outputs = computed_ports(program.outputs, specialised.graph)
+    compiled = backend.build(specialised.graph, program.release_source)
+    if compiled.needs_python or not specialised.is_reproducible:
+        reason = ", ".join(sorted(compiled.fallbacks)) or "strings, sequences or unseeded random numbers"
+        raise UnsupportedError(f"this model needs Python for {reason}: save it without a target")
+    variant = write_variant(writer, compiled, specialised.states, (program.inputs, outputs))
+    return {"compiler": compiler_fingerprint(), "needs": backend.needs(), "variant": variant}

@@ -1,0 +1,76 @@
+"""A compiled model as plain data: all that loading and running it needs, without the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from tensorkiln.backends.failures import Failure
+from tensorkiln.ir.symbols import Symbol
+from tensorkiln.ir.types import INT64, Array, TensorType, Type, kind_of
+
+if TYPE_CHECKING:
+    from tensorkiln.backends.steps import Launch
+
+DETAIL_WORDS = 4
+"""How many numbers a failure may report."""
+HANDLE = TensorType(INT64, ())
+
+
+def is_opaque(type: Type) -> bool:
+    """Such a value is a Python object, which machine code passes around by a handle."""
+    return not isinstance(type, TensorType) or kind_of(type.dtype) in ("string", "complex")
+
+
+def stored_type(type: Type) -> TensorType:
+    return type if isinstance(type, TensorType) and not is_opaque(type) else HANDLE
+
+
+class Frame:
+    """Names the 64-bit words through which a caller and the machine code talk. Word 0 is the status."""
+
+    def __init__(self, words: Mapping[Hashable, int] | None = None, length: int = 1 + DETAIL_WORDS) -> None:
+        self.words, self.length = dict(words or {}), length
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self.words
+
+    def word(self, key: Hashable, count: int = 1) -> int:
+        if key not in self.words:
+            self.words[key], self.length = self.length, self.length + count
+        return self.words[key]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """The frame starts, after the status and its details, with the inputs, the `early` outputs and `given`.
+
+    The caller also fills its words "arena", "pool", "threads" and "host", and those of the constants.
+    """
+
+    objects: Sequence[bytes]
+    threads: int
+    """The most that a run may use."""
+    inputs: Sequence[Type]
+    outputs: Sequence[Type]
+    early: Sequence[int]
+    """The outputs whose shapes follow from the inputs', so that the run writes them into the caller's arrays."""
+    lendable: Mapping[int, int]
+    """Other outputs, each with the slot that it alone is written to."""
+    given: Sequence[Symbol]
+    frame: Frame
+    arena_size: int
+    slot_count: int
+    constants: Mapping[int, Array]
+    """Blocks of bytes, by the word that points to each."""
+    failures: Sequence[Failure]
+    """By status, from 1."""
+    launches: Sequence[Launch] = ()
+    opaque_constants: Sequence[Any] = ()
+    host_calls: Sequence[Callable[[Any, list[Any]], None]] = ()
+    fallbacks: frozenset[str] = field(default_factory=frozenset)
+
+    @property
+    def needs_python(self) -> bool:
+        return bool(self.host_calls or self.opaque_constants) or any(map(is_opaque, (*self.inputs, *self.outputs)))

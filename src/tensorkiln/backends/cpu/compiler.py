@@ -1,0 +1,135 @@
+"""The CPU compiler: passes, lowering, the memory plan, the schedule, and then LLVM."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from tensorkiln.backends import steps
+from tensorkiln.backends.cpu import kernels
+from tensorkiln.backends.cpu.code import module_text
+from tensorkiln.backends.cpu.compiled import Compiled, is_opaque, stored_type
+from tensorkiln.backends.cpu.constants import Constants
+from tensorkiln.backends.cpu.fallback import fall_back
+from tensorkiln.backends.cpu.kernels.product import gains_from_bfloat16
+from tensorkiln.backends.cpu.linker import compile_object
+from tensorkiln.backends.cpu.lowering import Lowering, find_generator
+from tensorkiln.backends.cpu.schedule import Schedule
+from tensorkiln.backends.cpu.target import Target
+from tensorkiln.backends.memory import MemoryPlan, plan_memory
+from tensorkiln.backends.views import Buffer, View
+from tensorkiln.ir import symbols
+from tensorkiln.ir.graph import Graph, Node, Value
+from tensorkiln.ir.types import TensorType
+from tensorkiln.passes.attention import ATTENTION
+from tensorkiln.passes.decompose import DECOMPOSE
+from tensorkiln.passes.deduplicate import Deduplicate
+from tensorkiln.passes.driver import Pass
+from tensorkiln.passes.fuse import Fuse
+from tensorkiln.passes.integer import DEQUANTIZE, INTEGER
+from tensorkiln.passes.layout import LAYOUT
+from tensorkiln.passes.patterns import PATTERNS
+from tensorkiln.passes.precision import Bfloat16Products
+from tensorkiln.passes.quantized import QUANTIZED
+from tensorkiln.passes.simplify import SIMPLIFY
+from tensorkiln.passes.weights import WEIGHTS
+from tensorkiln.passes.widen import WIDEN
+
+_LONGEST_OPTIMISED_SCHEDULE = 200  # steps; LLVM's time grows faster than a function's length
+KERNEL_ATTRIBUTES = '"prefer-vector-width"="512" "min-legal-vector-width"="512" "no-builtins"'
+
+
+def _takes_epilogue(node: Node) -> bool:
+    generator = find_generator(node)
+    return bool(generator and generator.takes_epilogue)
+
+
+def passes_for(target: Target, precision: str) -> Sequence[Pass]:
+    narrowing = [Bfloat16Products(partial(gains_from_bfloat16, target))] if precision == "bf16" else []
+    return (
+        WIDEN,
+        SIMPLIFY,
+        Deduplicate(),
+        PATTERNS,
+        ATTENTION,
+        LAYOUT,
+        replace(SIMPLIFY, name="simplify-layout"),
+        QUANTIZED,
+        INTEGER,
+        DEQUANTIZE,
+        replace(SIMPLIFY, name="simplify-integer"),
+        WEIGHTS,
+        DECOMPOSE,
+        replace(SIMPLIFY, name="simplify-decomposed"),
+        *narrowing,
+        Fuse(lambda node: find_generator(node) is not None, _takes_epilogue),
+    )
+
+
+def generate(
+    graph: Graph, target: Target, threads: int, release_source: Callable[[], None], *, timed: bool
+) -> Compiled:
+    lowering = Lowering(target, threads, Constants(release_source), kernels.copy, fall_back)
+    shapes = [value.shape for value in graph.inputs if isinstance(value.type, TensorType)]
+    lowering.bound = set(symbols.symbols_in(size for shape in shapes for size in shape))
+    given = sorted(lowering.bound, key=lambda symbol: symbol.serial)
+    inputs = [_external(value) for value in graph.inputs]
+    early = {
+        position: _external(value)
+        for position, value in enumerate(graph.outputs)
+        if not is_opaque(value.type) and symbols.symbols_in(value.shape) <= lowering.bound
+    }
+    lowering.lower(graph, inputs, {graph.outputs[position]: view for position, view in early.items()})
+    for position, value in enumerate(graph.outputs):
+        if position in early:
+            lowering.copy(lowering.view(value), early[position])
+        else:
+            lowering.steps.append(steps.Publish(position, lowering.dense(value)))
+    plan = plan_memory(lowering.steps)
+    externals = [view.buffer for view in (*inputs, *early.values()) if view.buffer]
+    schedule = Schedule(target, plan, externals, given, timed=timed)
+    entries = {"run": schedule.write(lowering.steps, threads), "run_on_arrays": schedule.array_entry("run")}
+    is_short = sum(1 for _ in steps.walk(lowering.steps)) <= _LONGEST_OPTIMISED_SCHEDULE
+    objects = [
+        compile_object(module_text(lowering.functions, KERNEL_ATTRIBUTES), target),
+        compile_object(module_text(entries), target, optimise=is_short),
+    ]
+    for key in ("arena", "host", "threads"):
+        schedule.frame.word(key)
+    return Compiled(
+        objects=objects,
+        threads=threads,
+        inputs=[value.type for value in graph.inputs],
+        outputs=[value.type for value in graph.outputs],
+        early=list(early),
+        lendable=_lendable_slots(lowering.steps, plan),
+        given=given,
+        frame=schedule.frame,
+        arena_size=plan.fixed_size,
+        slot_count=plan.slot_count,
+        constants={schedule.frame.word(buffer): block for buffer, block in lowering.constants.used_blocks().items()},
+        failures=schedule.failures,
+        launches=schedule.launches,
+        opaque_constants=lowering.objects,
+        host_calls=lowering.host_calls,
+        fallbacks=frozenset(lowering.fallbacks),
+    )
+
+
+def _lendable_slots(body: Sequence[steps.Step], plan: MemoryPlan) -> dict[int, int]:
+    """For the outputs that fill a slot which is never swapped, that slot."""
+    outputs = {
+        plan.slots[buffer]: step.output
+        for step in body
+        if isinstance(step, steps.Publish)
+        and (buffer := step.source.buffer) in plan.slots
+        and buffer
+        and buffer.kind == "temporary"
+    }
+    return {output: slot for slot, output in outputs.items()}
+
+
+def _external(value: Value) -> View:
+    type = stored_type(value.type)
+    return View.dense(Buffer("external"), type.dtype, type.shape)

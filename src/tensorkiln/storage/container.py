@@ -1,0 +1,130 @@
+"""One checksummed file: a header, aligned blocks of bytes, and a JSON index. docs/kiln.md has the layout."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import secrets
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from tensorkiln.errors import ModelError
+from tensorkiln.ir.types import STRING, Array, DType, named_dtype
+
+MAGIC, VERSION = b"\x89KILN\r\n\x1a", 1
+TEMPORARY_SUFFIX = ".partial"
+_FIELDS = struct.Struct("<8sIIQQ")  # magic, version, the body's checksum, where the index starts, the file's length
+_HEADER_BYTES = _FIELDS.size + 4  # and their own checksum; every version keeps this header
+_ALIGNMENT = 64
+_CHUNK_BYTES = 1 << 24
+
+
+class Writer:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._position, self._checksum = file, _HEADER_BYTES, 0
+        self.index: dict[str, Any] = {}
+        file.write(bytes(_HEADER_BYTES))
+
+    def _append(self, data: bytes | memoryview) -> None:
+        self._file.write(data)
+        self._position, self._checksum = self._position + len(data), zlib.crc32(data, self._checksum)
+
+    def add_bytes(self, chunks: Iterable[bytes | memoryview]) -> list[int]:
+        """Returns the block's offset and length."""
+        self._append(bytes(-self._position % _ALIGNMENT))
+        start = self._position
+        for chunk in chunks:
+            self._append(chunk)
+        return [start, self._position - start]
+
+    def add_array(self, array: Array) -> dict[str, Any]:
+        """Returns what `Container.array` takes."""
+        described: dict[str, Any] = {"dtype": array.dtype.name, "shape": array.shape}
+        if array.dtype == STRING:
+            return described | {"strings": array.ravel().tolist()}
+        flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        return described | {
+            "data": self.add_bytes(flat[at : at + _CHUNK_BYTES] for at in range(0, len(flat), _CHUNK_BYTES))
+        }
+
+    def finish(self) -> None:
+        start, _ = self.add_bytes([json.dumps(self.index, separators=(",", ":")).encode()])
+        fields = _FIELDS.pack(MAGIC, VERSION, self._checksum, start, self._position)
+        self._file.seek(0)
+        self._file.write(fields + zlib.crc32(fields).to_bytes(4, "little"))
+
+
+@contextmanager
+def writing(path: Path, *, replace: bool = True) -> Iterator[Writer]:
+    """The file appears whole or not at all. Without `replace`, one that is there raises `FileExistsError`."""
+    temporary = path.with_name(f".{secrets.token_hex(8)}{TEMPORARY_SUFFIX}")
+    try:
+        with temporary.open("xb") as file:
+            writer = Writer(file)
+            yield writer
+            writer.finish()
+            if replace:  # the earlier file must not give way to one that a power cut leaves empty
+                file.flush()
+                os.fsync(file.fileno())
+        (os.replace if replace else os.link)(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def is_container(data: memoryview) -> bool:
+    return bool(data) and MAGIC.startswith(bytes(data[: len(MAGIC)]))
+
+
+class Container:
+    """Checks the whole file. Blocks and arrays are views of `data`."""
+
+    def __init__(self, data: memoryview, name: str) -> None:
+        self._data, self.name = data, name
+        if len(data) < _HEADER_BYTES:
+            raise ModelError(f"{name} is cut short: it ends within its header")
+        magic, version, checksum, start, length = _FIELDS.unpack_from(data)
+        if (
+            magic != MAGIC
+            or zlib.crc32(data[: _FIELDS.size]).to_bytes(4, "little") != data[_FIELDS.size : _HEADER_BYTES]
+        ):
+            raise ModelError(f"{name} has been altered: its header does not match its checksum")
+        if version > VERSION:
+            raise ModelError(
+                f"{name} is of a newer format, version {version}, than this tensorkiln's {VERSION}: upgrade"
+            )
+        if len(data) < length:
+            raise ModelError(f"{name} is cut short: it has {len(data)} of its {length} bytes")
+        if len(data) > length or zlib.crc32(data[_HEADER_BYTES:]) != checksum:
+            raise ModelError(f"{name} has been altered: its content does not match its checksum")
+        with self.decoding():
+            self.index: dict[str, Any] = dict(json.loads(bytes(data[start:])))
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """A checksum shows accidents only: whoever reads the index does so in here."""
+        try:
+            yield
+        except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+            raise ModelError(f"{self.name} is malformed: {type(error).__name__}: {error}") from error
+
+    def block(self, place: list[int]) -> memoryview:
+        start, length = place
+        if not _HEADER_BYTES <= start <= start + length <= len(self._data):
+            raise ValueError(f"the block {place} is outside the file")
+        return self._data[start : start + length]
+
+    def array(self, described: dict[str, Any]) -> Array:
+        dtype: DType = named_dtype(described["dtype"])
+        shape = tuple(described["shape"])
+        if min(shape, default=0) < 0:
+            raise ValueError(f"an array has the shape {shape}")
+        if dtype == STRING:
+            return np.fromiter(map(str, described["strings"]), STRING, math.prod(shape)).reshape(shape)
+        return np.frombuffer(self.block(described["data"]), dtype).reshape(shape)
