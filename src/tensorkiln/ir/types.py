@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -22,6 +23,7 @@ FLOAT16, FLOAT32, FLOAT64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
 _KINDS: dict[str, Kind] = {"b": "bool", "i": "signed", "u": "unsigned", "c": "complex", "O": "string"}
 
 
+@functools.cache
 def kind_of(dtype: DType) -> Kind:
     """NumPy's own `kind` says "void" for most types of `ml_dtypes`, which take a byte an element or more."""
     if dtype.kind in _KINDS:

@@ -214,6 +214,11 @@ class Code:
         self._lines: list[str] = []
         self._count = 0
 
+    @property
+    def length(self) -> int:
+        """Roughly, in instructions."""
+        return len(self._lines)
+
     def _name(self, prefix: str) -> str:
         self._count += 1
         return f"{prefix}{self._count}"

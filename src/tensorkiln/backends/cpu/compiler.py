@@ -8,6 +8,7 @@ from functools import partial
 
 from tensorkiln.backends import steps
 from tensorkiln.backends.cpu import kernels
+from tensorkiln.backends.cpu.batches import KernelBatches
 from tensorkiln.backends.cpu.code import module_text
 from tensorkiln.backends.cpu.compiled import Compiled, is_opaque, stored_type
 from tensorkiln.backends.cpu.constants import Constants
@@ -37,7 +38,6 @@ from tensorkiln.passes.weights import WEIGHTS
 from tensorkiln.passes.widen import WIDEN
 
 _LONGEST_OPTIMISED_SCHEDULE = 200  # steps; LLVM's time grows faster than a function's length
-KERNEL_ATTRIBUTES = '"prefer-vector-width"="512" "min-legal-vector-width"="512" "no-builtins"'
 
 
 def _takes_epilogue(node: Node) -> bool:
@@ -80,21 +80,23 @@ def generate(
         for position, value in enumerate(graph.outputs)
         if not is_opaque(value.type) and symbols.symbols_in(value.shape) <= lowering.bound
     }
-    lowering.lower(graph, inputs, {graph.outputs[position]: view for position, view in early.items()})
-    for position, value in enumerate(graph.outputs):
-        if position in early:
-            lowering.copy(lowering.view(value), early[position])
-        else:
-            lowering.steps.append(steps.Publish(position, lowering.dense(value)))
-    plan = plan_memory(lowering.steps)
-    externals = [view.buffer for view in (*inputs, *early.values()) if view.buffer]
-    schedule = Schedule(target, plan, externals, given, timed=timed)
-    entries = {"run": schedule.write(lowering.steps, threads), "run_on_arrays": schedule.array_entry("run")}
-    is_short = sum(1 for _ in steps.walk(lowering.steps)) <= _LONGEST_OPTIMISED_SCHEDULE
-    objects = [
-        compile_object(module_text(lowering.functions, KERNEL_ATTRIBUTES), target),
-        compile_object(module_text(entries), target, optimise=is_short),
-    ]
+    with KernelBatches(target) as batches:
+        lowering.on_new_kernel = batches.add
+        lowering.lower(graph, inputs, {graph.outputs[position]: view for position, view in early.items()})
+        for position, value in enumerate(graph.outputs):
+            if position in early:
+                lowering.copy(lowering.view(value), early[position])
+            else:
+                lowering.steps.append(steps.Publish(position, lowering.dense(value)))
+        plan = plan_memory(lowering.steps)
+        externals = [view.buffer for view in (*inputs, *early.values()) if view.buffer]
+        schedule = Schedule(target, plan, externals, given, timed=timed)
+        entries = {"run": schedule.write(lowering.steps, threads), "run_on_arrays": schedule.array_entry("run")}
+        is_short = sum(1 for _ in steps.walk(lowering.steps)) <= _LONGEST_OPTIMISED_SCHEDULE
+        objects = [
+            *batches.objects(),
+            compile_object(module_text(entries), target, optimise=is_short),
+        ]
     for key in ("arena", "host", "threads"):
         schedule.frame.word(key)
     return Compiled(

@@ -7,8 +7,8 @@ import time
 from dataclasses import dataclass
 
 from tensorkiln.backends.cpu import runtime
+from tensorkiln.backends.cpu.batches import KERNEL_ATTRIBUTES
 from tensorkiln.backends.cpu.code import Code, Pointer, equal, module_text, typed
-from tensorkiln.backends.cpu.compiler import KERNEL_ATTRIBUTES
 from tensorkiln.backends.cpu.dots import BFLOAT16_DOT, Dot, integer_dot
 from tensorkiln.backends.cpu.linker import Library, compile_object
 from tensorkiln.backends.cpu.pages import allocate_pages

@@ -109,6 +109,7 @@ class Lowering:
         self.target, self.threads, self._copy, self._fall_back = target, threads, copy, fall_back
         self.steps: list[steps.Step] = []
         self.functions: dict[str, Code] = {}
+        self.on_new_kernel: Callable[[str, Code], None] = lambda name, code: None
         self.constants = constants
         self.views: dict[Value, View] = {}
         self.packed: dict[Hashable, tuple[Callable[[], object], View]] = {}
@@ -287,7 +288,9 @@ class Lowering:
         if kernel.task_count == 0:
             return
         name = "kernel_" + hashlib.blake2s(kernel.code.definition("").encode(), digest_size=10).hexdigest()
-        self.functions.setdefault(name, kernel.code)
+        if name not in self.functions:
+            self.functions[name] = kernel.code
+            self.on_new_kernel(name, kernel.code)
         origins = self.node.origins if self.node else ()
         launch = (name, tuple(kernel.arguments), kernel.task_count, kernel.cycles, title, origins, multiply_adds)
         self.steps.append(steps.Launch(*launch, tuple(kernel.touched), self._types(kernel)))

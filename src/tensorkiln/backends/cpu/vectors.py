@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
@@ -38,6 +39,11 @@ _SHORTEST_WAITING_FORMULA = 16  # instructions
 
 def _is_real(dtype: DType) -> bool:
     return dtype in (FLOAT32, FLOAT64)
+
+
+@functools.cache
+def _lane_list(lanes: tuple[int, ...]) -> str:
+    return f"<{', '.join(f'i32 {lane}' for lane in lanes)}>" if any(lanes) else "zeroinitializer"
 
 
 def side_by_side(target: Target, cost: int) -> int:
@@ -201,7 +207,7 @@ class Vectors(Machine):
 
     def shuffle(self, first: Number, second: Number, lanes: Sequence[int]) -> Number:
         """Lanes of the two vectors, numbered through both. This machine has as many lanes as are chosen."""
-        order = self.constants(lanes, INT32)
+        order = Number(self, _lane_list(tuple(lanes)), INT32)
         return self.emit(f"shufflevector {', '.join(map(self.typed, (first, second, order)))}", first.dtype)
 
     def join(self, parts: Sequence[Number]) -> Number:
