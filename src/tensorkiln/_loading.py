@@ -67,13 +67,17 @@ def _shelf(source: Source, options: tuple[object, ...], backend: CpuBackend, *, 
     return shelf
 
 
-def choose_backend(
-    name: str, threads: int | None, precision: str, target: str | None, *, timed: bool = False
-) -> Backend:
+def check_code_options(threads: int | None, precision: str) -> None:
     if threads is not None and (not hasattr(threads, "__index__") or threads < 1):
         raise UnsupportedError(f"threads={threads!r}: it must be a positive integer")
     if precision not in ("f32", "bf16"):
         raise UnsupportedError(f"precision={precision!r}: it must be 'f32' or 'bf16'")
+
+
+def choose_backend(
+    name: str, threads: int | None, precision: str, target: str | None, *, timed: bool = False
+) -> Backend:
+    check_code_options(threads, precision)
     if name == "reference":
         return ReferenceBackend()
     if name == "cpu":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from tensorkiln._variants import compiler_fingerprint, write_variant
 from tensorkiln.backends.cpu.backend import CpuBackend
@@ -16,13 +17,21 @@ from tensorkiln.ir.program import Program
 from tensorkiln.storage.container import Writer, writing
 
 
-def save_program(program: Program, path: str | os.PathLike[str], backends: Sequence[CpuBackend] = ()) -> None:
-    """With the machine code of each of the `backends`."""
+def save_program(
+    program: Program,
+    path: str | os.PathLike[str],
+    backends: Sequence[CpuBackend] = (),
+    examples: Sequence[Any] | None = None,
+) -> None:
+    """With the machine code of each of the `backends`: for the `examples`, if the structure depends on the inputs."""
     program.check_source()
+    destination = Path(os.path.realpath(path))
     try:
-        with writing(Path(os.path.realpath(path))) as writer:
+        if destination.exists() and not destination.is_file():
+            raise Error(f"cannot write {os.fsdecode(path)}: it is not a regular file")
+        with writing(destination) as writer:
             writer.index["program"] = write_program(writer, program)
-            writer.index["code"] = [_write_code(writer, program, backend) for backend in backends]
+            writer.index["code"] = [_write_code(writer, program, backend, examples) for backend in backends]
             program.check_source()
     except OSError as error:
         raise Error(f"cannot write {os.fsdecode(path)}: {error.strerror}") from None
@@ -30,12 +39,17 @@ def save_program(program: Program, path: str | os.PathLike[str], backends: Seque
         program.release_source()
 
 
-def _write_code(writer: Writer, program: Program, backend: CpuBackend) -> dict[str, object]:
+def _write_code(
+    writer: Writer, program: Program, backend: CpuBackend, examples: Sequence[Any] | None
+) -> dict[str, object]:
     try:
         specialised = specialise(program)
+        outputs = computed_ports(program.outputs, specialised.graph)
     except NeedsExampleError:
-        raise UnsupportedError("this model is compiled for its inputs as they come: save it without a target") from None
-    outputs = computed_ports(program.outputs, specialised.graph)
+        if examples is None:
+            advice = "give example inputs, or save it without a target"
+            raise UnsupportedError(f"the model's structure depends on its inputs: {advice}") from None
+        specialised, outputs = specialise(program, examples), program.outputs
     compiled = backend.build(specialised.graph, program.release_source)
     if compiled.needs_python or not specialised.is_reproducible:
         reason = ", ".join(sorted(compiled.fallbacks)) or "strings, sequences or unseeded random numbers"

@@ -119,10 +119,12 @@ class SavedCode:
         self._container, self._backend, self._behind = container, backend, behind
 
     def variants(self) -> Iterator[Variant]:
+        """Of those that this CPU can run, the one that uses most of its features."""
         with self._container.decoding():
-            for code in self._container.index.get("code", ()):
-                if code["compiler"] == compiler_fingerprint() and self._backend.can_use(code["needs"]):
-                    yield read_variant(self._container, code["variant"], self._backend)
+            own = (code for code in self._container.index.get("code", ()) if code["compiler"] == compiler_fingerprint())
+            usable = (code for code in own if self._backend.can_use(code["needs"]))
+            if best := max(usable, key=lambda code: len(code["needs"]["features"]), default=None):
+                yield read_variant(self._container, best["variant"], self._backend)
         yield from self._behind.variants() if self._behind else ()
 
     def keep(self, variant: Variant, *, is_general: bool) -> Variant:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -49,6 +49,9 @@ class ModelOptions:
     signature: Annotated[
         str | None, typer.Option(metavar="NAME", help="An entry point of a TFLite file; by default, its main subgraph.")
     ] = None
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Run the machine code that a .kiln file carries: it can do anything.")
+    ] = False
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -71,6 +74,7 @@ class ModelOptions:
                 target=self.target,
                 outputs=self.output_tensor,
                 signature=self.signature,
+                trust_code=self.trust_code,
             )
 
     def _download_visibly(self) -> None:
@@ -87,9 +91,9 @@ def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
     return name, tuple(map(int, sizes))
 
 
-def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
+def with_model_options(command: Callable[..., None], without: Collection[str] = ()) -> Callable[..., None]:
     """Replaces a command's first parameter, a `ModelOptions`, by that class's fields, where typer can see them."""
-    shared = inspect.signature(ModelOptions).parameters
+    shared = {name: field for name, field in inspect.signature(ModelOptions).parameters.items() if name not in without}
     model, *options = shared.values()
     _, *own = inspect.signature(command).parameters.values()
 
@@ -97,7 +101,7 @@ def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
     def expanded(**arguments: Any) -> None:
         command(ModelOptions(**{name: arguments.pop(name) for name in shared}), **arguments)
 
-    parameters = [model, *own, *options]
+    parameters = [item.replace(kind=item.KEYWORD_ONLY) for item in (model, *own, *options)]
     expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return expanded

@@ -19,6 +19,7 @@ from tensorkiln.ops.unresolved import Closure
 
 _READ_AS: dict[Any, Any] = {float: float | int, Subgraph: Closure}
 
+Fact = TypeVar("Fact")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -80,6 +81,13 @@ def _fits(attribute: Any, annotation: Any) -> bool:
     if origin in (tuple, Sequence):
         return isinstance(attribute, tuple) and all(_fits(item, members[0]) for item in attribute[:1])
     return isinstance(attribute, _READ_AS.get(annotation, origin or annotation))
+
+
+def checked(fact: Any, kind: type[Fact]) -> Fact:
+    """For what a saved model says, where no schema has fixed the type."""
+    if not isinstance(fact, kind):
+        raise TypeError(f"{reprlib.repr(fact)} is not of the type {kind.__name__}")
+    return fact
 
 
 def import_modules(package: str) -> None:

@@ -18,6 +18,7 @@ import numpy as np
 
 from tensorkiln import compose
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.formats.importer import checked
 from tensorkiln.formats.source import MANIFEST, Source
 from tensorkiln.formats.tflite import IDENTIFIERS
 from tensorkiln.formats.tflite.calls import dequantized, quantized
@@ -28,6 +29,7 @@ from tensorkiln.ir.program import Port, Program
 from tensorkiln.ir.types import FLOAT32, UnknownType
 from tensorkiln.ops.unresolved import Unresolved
 
+CONNECTION = "model-connect"
 _MODEL_TYPES = ("tflite", "circle")
 
 
@@ -196,6 +198,15 @@ def _running_order(count: int, sources: Mapping[_Place, _Place]) -> list[int]:
 
 
 def _converted(graph: Graph, value: Value, output: Port, input: Port) -> Value:
+    origins = (Origin(CONNECTION, input.name),)
+    return graph.insert(Node(_connection(output, input), [value], [UnknownType()], origins)).output
+
+
+def restore(facts: Mapping[str, Any], _given: tuple[bool, ...], _output_count: int) -> Unresolved:
+    return _connection(checked(facts["from"], Port), checked(facts["to"], Port))
+
+
+def _connection(output: Port, input: Port) -> Unresolved:
     """An output as the next model takes it: the two may be quantised differently, or only one of them."""
 
     def steps(port: Port) -> Quantization:
@@ -214,10 +225,7 @@ def _converted(graph: Graph, value: Value, output: Port, input: Port) -> Value:
         real = x if x.dtype == FLOAT32 else dequantized(x, steps(output))
         return real if input.dtype == FLOAT32 else quantized(real, steps(input))
 
-    origin = Origin("model-connect", input.name)
-    return graph.insert(
-        Node(Unresolved(origin.operator, build, (True,), {}), [value], [UnknownType()], (origin,))
-    ).output
+    return Unresolved(CONNECTION, build, (True,), {}, facts={"kind": CONNECTION, "from": output, "to": input})
 
 
 def _named(places: Sequence[_Place], ports: Sequence[Sequence[Port]]) -> list[Port]:

@@ -34,6 +34,8 @@ class Unresolved(Operator):
     attributes: Mapping[str, Any]
     gaps: tuple[str, ...] = ()
     """What is unsupported about it, whatever its inputs."""
+    facts: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """What a saved model stores of it, in its format's own terms. "kind" tells which format restores it."""
     is_foldable: ClassVar[bool] = False
 
     __eq__, __hash__ = object.__eq__, object.__hash__

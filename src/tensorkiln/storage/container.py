@@ -79,7 +79,11 @@ def writing(path: Path, *, replace: bool = True) -> Iterator[Writer]:
 
 
 def is_container(data: memoryview) -> bool:
-    return bool(data) and MAGIC.startswith(bytes(data[: len(MAGIC)]))
+    """One whose magic number has been altered is known by its header's checksum."""
+    if data and MAGIC.startswith(bytes(data[: len(MAGIC)])):
+        return True
+    restored = MAGIC + data[len(MAGIC) : _FIELDS.size]
+    return zlib.crc32(restored).to_bytes(4, "little") == data[_FIELDS.size : _HEADER_BYTES]
 
 
 class Container:

@@ -14,8 +14,9 @@ def write_port(port: Port) -> dict[str, Any]:
 def read_port(document: dict[str, Any]) -> Port:
     fields: dict[str, Any] = {name: tuple(item) if isinstance(item, list) else item for name, item in document.items()}
     fields |= {name: named_dtype(fields[name]) for name in ("dtype", "key_dtype") if name in fields}
-    port = Port(**dict.fromkeys(("dtype", "shape")) | fields)
+    port = Port(fields.pop("name"), fields.pop("dtype", None), fields.pop("shape", None), **fields)
     sizes_fit = all(isinstance(size, str) or (isinstance(size, int) and size >= 0) for size in port.shape or ())
-    if not isinstance(port.name, str) or not sizes_fit or port.kind not in get_args(get_type_hints(Port)["kind"]):
+    types_fit = isinstance(port.name, str) and isinstance(port.shape, tuple | None)
+    if not types_fit or not sizes_fit or port.kind not in get_args(get_type_hints(Port)["kind"]):
         raise ValueError(f"{port} is no input or output")
     return port

@@ -12,13 +12,13 @@ from google.protobuf.message import DecodeError
 
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.onnx import protos
-from tensorkiln.formats.onnx.table import NEWEST_OPSETS, find_importer
+from tensorkiln.formats.onnx.nodes import is_too_new, unresolved, usable_importer
 from tensorkiln.formats.onnx.wire import parse_model
 from tensorkiln.formats.source import Source
 from tensorkiln.ir.graph import Graph, Node, Origin, Value
 from tensorkiln.ir.program import Program
 from tensorkiln.ir.types import Array, UnknownType
-from tensorkiln.ops.unresolved import Closure, Unresolved
+from tensorkiln.ops.unresolved import Closure
 
 _DEEPEST_NESTING = 64
 
@@ -155,23 +155,15 @@ def _read_node(node: onnx.NodeProto, scope: _Scope, context: _Context) -> Sequen
     opset = context.opsets.get(domain, 1)
     if function := context.functions.get((domain, name, node.overload)):
         return _inline(function, operands, written, scope, context)
-    too_new = opset > NEWEST_OPSETS.get(domain, opset)
-    importer = None if too_new else find_importer(domain, name, opset)
-    if not importer and not too_new and (function := _standard_body(domain, name, opset)):
+    lacks_importer = not is_too_new(domain, opset) and not usable_importer(domain, name, opset)
+    if lacks_importer and (function := _standard_body(domain, name, opset)):
         return _inline(function, operands, written, scope, replace(context, caller=origin))
     inputs, given = [value for value in operands if value], tuple(value is not None for value in operands)
     attributes = {key: _read_attribute(item, scope, within, inputs) for key, (item, within) in written.items()}
-    gaps = importer.gaps(attributes) if importer else [f"the operator (domain {domain or 'ai.onnx'}, opset {opset})"]
-    if importer and not gaps:
-        extras = {"opset": opset, "output_count": len(node.output)}
-        if name == "QLinearSoftmax":  # it has an attribute of that name
-            del extras["opset"]
-        attributes |= {key: extra for key, extra in extras.items() if key in importer.signature.parameters}
-        try:
-            importer.check_call(given, attributes)
-        except ModelError as error:
-            raise ModelError(f"{origin}: {error}") from None
-    operator = Unresolved(name, importer.function if importer else tuple, given, attributes, tuple(gaps))
+    try:
+        operator = unresolved(domain, name, opset, attributes, given, len(node.output))
+    except ModelError as error:
+        raise ModelError(f"{origin}: {error}") from None
     return scope.graph.insert(Node(operator, inputs, [UnknownType()] * len(node.output), (origin,))).outputs
 
 

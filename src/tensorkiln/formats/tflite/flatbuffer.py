@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
-from circle_schema.v0_10 import circle
 from flatbuffers import flexbuffers
 
 from tensorkiln.errors import ModelError, UnsupportedError
@@ -38,9 +37,16 @@ _ENUMERATIONS = {
 }
 
 
+def _schema() -> Any:
+    """A saved model is read without it."""
+    from circle_schema.v0_10 import circle
+
+    return circle
+
+
 @functools.cache
 def enumeration(name: str) -> dict[int, str]:
-    members = vars(getattr(getattr(circle, name), name))
+    members = vars(getattr(getattr(_schema(), name), name))
     return {code: member for member, code in members.items() if not member.startswith("_")}
 
 
@@ -78,8 +84,8 @@ class File:
         self.namespace = namespace
         """Starts the name of each variable, to keep it apart from those of other files in one program."""
         with _unpacking(name):
-            root = circle.Model.Model.GetRootAs(data)
-            self.model: Any = circle.Model.ModelT.InitFromObj(root)
+            root = _schema().Model.Model.GetRootAs(data)
+            self.model: Any = _schema().Model.ModelT.InitFromObj(root)
             slot = root._tab.Offset(_EXTERNAL_BUFFERS_SLOT)
             if not self.is_circle and slot and root._tab.VectorLen(slot):
                 raise UnsupportedError(f"{name} keeps its weights in external buffers")

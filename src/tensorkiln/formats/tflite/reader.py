@@ -7,14 +7,15 @@ they use as further operands, and gives them back as further results.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.tflite import state
-from tensorkiln.formats.tflite.calls import ACTIVATIONS, Call
-from tensorkiln.formats.tflite.flatbuffer import File, flexible_options, item, numbers, text
+from tensorkiln.formats.tflite.flatbuffer import File, item, numbers, text
+from tensorkiln.formats.tflite.nodes import Operation, no_importer
 from tensorkiln.formats.tflite.table import TfliteImporter, importers
 from tensorkiln.formats.tflite.tensors import Tensor, read_tensors
 from tensorkiln.ir.graph import Graph, Node, Origin, Value
@@ -24,9 +25,6 @@ from tensorkiln.ops.unresolved import Closure, Unresolved
 
 _ABSENT = -1
 _DEEPEST_NESTING = 16
-_ACTIVATION = "fused_activation_function"
-_KERNEL_HINTS = ("asymmetric_quantize_inputs", "quantized_bias_type", "pot_scale_int16")
-"""Options that choose among ways to approximate the same real result."""
 
 
 def read_tflite(data: memoryview, name: str, signature: str | None = None, namespace: str = "") -> Program:
@@ -193,24 +191,17 @@ class _Scope:
         operands = [self.value(tensor) if tensor else None for tensor in inputs]
         gaps = [tensor.gap for tensor in (*inputs, *outputs) if tensor and tensor.gap]
         if importer is None:
-            gaps.append("the custom operator" if self.file.operator_name(operator)[1] else "the operator")
+            gaps.append(no_importer(self.file.operator_name(operator)[1]))
             self.handles |= {tensor: tensor.name for tensor in outputs if tensor.is_handle}
             may_write = handles or not results or any(tensor and tensor.is_variable for tensor in inputs)
             kind = state.Effect if may_write else Unresolved
             self.add(kind(origin.operator, tuple, (), {}, tuple(gaps)), operands, results, origin)
             return
-        options = self.options(importer, operator, inputs, results)
-        activation = "NONE" if _ACTIVATION in importer.signature.parameters else options.pop(_ACTIVATION, "NONE")
-        variables = self.read_subgraphs(options, handles, outputs)
+        operation = self.operation(operator, inputs, results)
+        subgraphs, variables = self.read_subgraphs(operation.chosen_options(importer), handles, outputs)
         operands += [self.variables[name] for name in variables]
-        gaps += importer.gaps(options) + ([] if activation in ACTIVATIONS else [f"{_ACTIVATION}={activation!r}"])
-        given = tuple(operand is not None for operand in operands)
-        if not gaps:
-            importer.check_call(given, options)
-        named = dict([*enumerate(inputs), *zip(importer.operand_names, inputs, strict=False)])
-        updated = [tensor for name in importer.updates if (tensor := named.get(name))]
-        call = Call(importer, inputs, [*results, *updated], activation)
-        unresolved = Unresolved(origin.operator, call, given, options, tuple(gaps))
+        unresolved = replace(operation, subgraphs=subgraphs).unresolved(importer, len(variables), gaps)
+        updated = operation.updated(importer)
         further = self.add(unresolved, operands, results, origin, len(updated) + len(variables))
         for tensor, value in zip(updated, further, strict=False):
             if tensor.is_variable and tensor not in self.values:
@@ -232,32 +223,19 @@ class _Scope:
             self.define(tensor, value)
         return node.outputs[len(results) :]
 
-    def options(
-        self, importer: TfliteImporter, operator: Any, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]
-    ) -> dict[str, Any]:
-        parameters, encoded = importer.signature.parameters, self.file.custom_options(operator)
-        options, defaults = self.file.options(operator)
-        if self.file.operator_name(operator)[1]:
-            options, defaults = {} if "custom_options" in parameters else flexible_options(encoded), {}
-        options = {
-            name: option
-            for name, option in options.items()
-            if name.removesuffix("_index") in parameters
-            or not (option == defaults.get(name) or name in (*_KERNEL_HINTS, *importer.ignores))
-        }
-        extras = {
-            "input_tensors": tuple(inputs),
-            "output_tensors": tuple(outputs),
-            "output_count": len(outputs),
-            "intermediates": tuple(self.declared(operator.intermediates)),
-            "custom_options": encoded,
-        }
-        return options | {name: extra for name, extra in extras.items() if name in parameters}
+    def operation(self, operator: Any, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> Operation:
+        name, is_custom = self.file.operator_name(operator)
+        options, defaults = ({}, {}) if is_custom else self.file.options(operator)
+        defaulted = tuple(key for key, option in options.items() if option == defaults.get(key))
+        intermediates, encoded = self.declared(operator.intermediates), self.file.custom_options(operator)
+        return Operation(name, is_custom, inputs, outputs, intermediates, options, defaulted, encoded)
 
-    def read_subgraphs(self, options: dict[str, Any], handles: Sequence[str], outputs: Sequence[Tensor]) -> list[str]:
-        """Puts closures in place of the indices. Returns the variables that each takes and gives after the rest."""
+    def read_subgraphs(
+        self, options: dict[str, Any], handles: Sequence[str], outputs: Sequence[Tensor]
+    ) -> tuple[dict[str, Closure], list[str]]:
+        """The subgraphs that the options name, and the variables that each takes and gives after the rest."""
         keys = [key for key in options if key.endswith("_subgraph_index")]
-        scopes = {key.removesuffix("_index"): _Scope(self.file, (*self.path, options.pop(key))) for key in keys}
+        scopes = {key.removesuffix("_index"): _Scope(self.file, (*self.path, options[key])) for key in keys}
         results = {key: inner.read(handles) for key, inner in scopes.items()}
         variables = {name: tensor for inner in scopes.values() for name, tensor in inner.variable_tensors.items()}
         passed_on = {tuple(inner.handles_of(inner.declared(inner.stored.outputs))) for inner in scopes.values()} - {()}
@@ -271,5 +249,4 @@ class _Scope:
                 inner.fetched[name].graph = inner.graph
                 results[key].append(inner.variables.get(name, inner.fetched[name]))
             inner.graph.set_outputs(results[key])
-            options[key] = Closure(inner.graph)
-        return list(variables)
+        return {key: Closure(inner.graph) for key, inner in scopes.items()}, list(variables)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from tensorkiln import compose
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.formats.importer import checked
+from tensorkiln.formats.tflite.nodes import describe_tensor, restore_tensor
 from tensorkiln.formats.tflite.tensors import Tensor
 from tensorkiln.ir.graph import Graph, Node, Value
 from tensorkiln.ir.types import INT8, UnknownType
 from tensorkiln.ops.unresolved import Unresolved
 
+_FETCH, _FETCH_INITIALISED, _KEEP = KINDS = "fetch state", "fetch initialised state", "keep state"
 _MOST_ELEMENTS = 2**31
 
 
@@ -24,14 +28,36 @@ class Effect(Unresolved):
     has_effect: ClassVar[bool] = True
 
 
-def _add(graph: Graph, kind: type[Unresolved], build: Callable[..., Any], name: str, *inputs: Value) -> Value:
-    operator = kind(f"the variable {name!r}", build, (True,) * len(inputs), {})
+def fetch(graph: Graph, name: str, declared: Tensor) -> Value:
+    """A variable that nothing initialises starts as zero: for a variable tensor of int8, as its zero point."""
+    return _add(graph, _fetching(name, declared))
+
+
+def fetch_initialised(graph: Graph, name: str, initial: Value) -> Value:
+    return _add(graph, _fetching_initialised(name), initial)
+
+
+def keep(graph: Graph, name: str, fetched: Value, latest: Value) -> None:
+    _add(graph, _keeping(name), fetched, latest)
+
+
+def restore(facts: Mapping[str, Any], _given: tuple[bool, ...], _output_count: int) -> Unresolved:
+    name = checked(facts["variable"], str)
+    if facts["kind"] == _FETCH:
+        content = None if facts["content"] is None else checked(facts["content"], np.ndarray)
+        return _fetching(name, replace(restore_tensor(facts["tensor"]), constant=content))
+    return _keeping(name) if facts["kind"] == _KEEP else _fetching_initialised(name)
+
+
+def _add(graph: Graph, operator: Unresolved, *inputs: Value) -> Value:
     return graph.insert(Node(operator, inputs, [UnknownType()])).output
 
 
-def fetch(graph: Graph, name: str, declared: Tensor) -> Value:
-    """A variable that nothing initialises starts as zero: for a variable tensor of int8, as its zero point."""
+def _title(name: str) -> str:
+    return f"the variable {name!r}"
 
+
+def _fetching(name: str, declared: Tensor) -> Unresolved:
     def build() -> Value:
         if math.prod(declared.shape) > _MOST_ELEMENTS:
             raise ModelError(f"its shape is {declared.shape}")
@@ -40,21 +66,22 @@ def fetch(graph: Graph, name: str, declared: Tensor) -> Value:
             initial = initial + declared.quantization.zero_point
         return compose.builder().read_state(name, initial)
 
-    return _add(graph, Unresolved, build, name)
+    facts = {"kind": _FETCH, "variable": name, "tensor": describe_tensor(declared), "content": declared.constant}
+    return Unresolved(_title(name), build, (), {}, facts=facts)
 
 
-def fetch_initialised(graph: Graph, name: str, initial: Value) -> Value:
+def _fetching_initialised(name: str) -> Unresolved:
     def build(value: Value) -> Value:
         if value.constant is None:
             raise UnsupportedError("a first value that is not a constant")
         return compose.builder().read_state(name, value.constant)
 
-    return _add(graph, Unresolved, build, name, initial)
+    return Unresolved(_title(name), build, (True,), {}, facts={"kind": _FETCH_INITIALISED, "variable": name})
 
 
-def keep(graph: Graph, name: str, fetched: Value, latest: Value) -> None:
+def _keeping(name: str) -> Unresolved:
     def build(_: Value, value: Value) -> Value:
         compose.builder().write_state(name, value)
         return value
 
-    _add(graph, Effect, build, name, fetched, latest)
+    return Effect(_title(name), build, (True, True), {}, facts={"kind": _KEEP, "variable": name})

@@ -1,0 +1,51 @@
+"""`tensorkiln convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tensorkiln._feeds import accept_feeds
+from tensorkiln._loading import check_code_options
+from tensorkiln.cli import files
+from tensorkiln.cli.options import AsJson, InputFiles, ModelOptions
+from tensorkiln.cli.terminal import progress, show, show_json
+from tensorkiln.formats.source import locate
+
+UNSHARED = ("backend", "target", "trust_code")
+
+
+def convert(
+    options: ModelOptions,
+    inputs: InputFiles = None,
+    *,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.kiln", help="Write the model here.")],
+    targets: Annotated[
+        list[str] | None,
+        typer.Option("--target", metavar="NAME", help="Add machine code for avx2, neon, host or the like. Repeatable."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Save a model as one .kiln file, which loads on any CPU.
+
+    Inputs are needed only with --target, as the example for a model whose structure depends on its inputs.
+    """
+    from tensorkiln._saving import save_program
+    from tensorkiln.backends.cpu.backend import CpuBackend  # loads LLVM
+    from tensorkiln.backends.cpu.target import foreign_target
+
+    check_code_options(options.threads, options.precision)
+    names = list(dict.fromkeys(targets or ()))
+    backends = [CpuBackend(foreign_target(name), options.threads, options.precision) for name in names]
+    given = files.read_inputs(inputs)
+    files.check_destination(output, [str(locate(options.model)), *(item.path for item in given)], [".kiln"])
+    program = options.read()
+    examples = accept_feeds(program.inputs, files.to_feeds(given, program.inputs)) if given else None
+    with progress(f"Writing {output}"):
+        save_program(program, output, backends, examples)
+    size = output.stat().st_size
+    if as_json:
+        code = [{"target": name, **backend.needs()} for name, backend in zip(names, backends, strict=True)]
+        show_json({"path": str(output), "bytes": size, "code": code})
+    else:
+        show(f"{output}: {size / 1e6:,.2f} MB" + (f", with machine code for {', '.join(names)}" if names else ""))

@@ -1,0 +1,44 @@
+"""An ONNX node, from a source file or a saved model, checked against its importer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensorkiln.formats.importer import checked
+from tensorkiln.formats.onnx.table import NEWEST_OPSETS, OnnxImporter, find_importer
+from tensorkiln.ops.unresolved import Unresolved
+
+KIND = "onnx"
+
+
+def is_too_new(domain: str, opset: int) -> bool:
+    return opset > NEWEST_OPSETS.get(domain, opset)
+
+
+def usable_importer(domain: str, name: str, opset: int) -> OnnxImporter | None:
+    return None if is_too_new(domain, opset) else find_importer(domain, name, opset)
+
+
+def unresolved(
+    domain: str, name: str, opset: int, attributes: Mapping[str, Any], given: tuple[bool, ...], output_count: int
+) -> Unresolved:
+    facts = {"kind": KIND, "domain": domain, "operator": name, "opset": opset, "attributes": attributes}
+    importer = usable_importer(domain, name, opset)
+    gaps = importer.gaps(attributes) if importer else [f"the operator (domain {domain or 'ai.onnx'}, opset {opset})"]
+    if importer and not gaps:
+        extras = {"opset": opset, "output_count": output_count}
+        if name == "QLinearSoftmax":  # it has an attribute of that name
+            del extras["opset"]
+        attributes = {**attributes, **{key: extras[key] for key in extras if key in importer.signature.parameters}}
+        importer.check_call(given, attributes)
+    return Unresolved(name, importer.function if importer else tuple, given, attributes, tuple(gaps), facts)
+
+
+def restore(facts: Mapping[str, Any], given: tuple[bool, ...], output_count: int) -> Unresolved:
+    attributes = checked(facts["attributes"], dict)
+    for name, attribute in attributes.items():
+        if attribute is None or (isinstance(attribute, tuple) and len(set(map(type, attribute))) > 1):
+            raise TypeError(f"the attribute {name!r} is not of one type")
+    domain, name, opset = checked(facts["domain"], str), checked(facts["operator"], str), checked(facts["opset"], int)
+    return unresolved(domain, name, opset, attributes, given, output_count)
