@@ -29,7 +29,7 @@ from tensorkiln.ir.operator import Requirements, integers
 from tensorkiln.ir.symbols import Shape, Size
 from tensorkiln.ir.types import FLOAT32, Array, is_float
 from tensorkiln.ops.matmul import MatMul, product_dtype
-from tensorkiln.ops.windows import Conv
+from tensorkiln.ops.windows import Conv, Pool
 
 _SHALLOWEST_BFLOAT16 = 16
 _MOST_PLANAR_CHANNELS = 16  # an input with so few channels is read as it lies, in any layout
@@ -84,10 +84,16 @@ def _padding(job: Job, dot: Dot | None) -> tuple[Shape, Shape]:
     return (0, *window.before, 0), (0, *window.after[:-1], window.after[-1] + slack, 0)
 
 
+def _is_written_by_rows(x: Value) -> bool:
+    operator = Job.of(x.producer).operator if x.producer else None
+    return isinstance(operator, Conv | Pool) and max(operator.window.taps) > 1
+
+
 def _place_inside_padding(lowering: Lowering, job: Job) -> View | None:
-    """Spares the copy of a large input. A small one is better written as one run of rows."""
+    """Spares a copy, unless the input is small and its kernel would otherwise write it as one long row."""
     x, dot = job.inputs[0], _dot(lowering, job)
     is_small = isinstance(x.tensor.count, int) and x.tensor.count * x.dtype.itemsize < lowering.target.level2_bytes // 2
+    is_small &= not _is_written_by_rows(x)
     if is_small or not job.operator.window.is_padded or (dot and dot.left != x.dtype) or _winograd_axes(lowering, job):
         return None
     before, after = _padding(job, dot)

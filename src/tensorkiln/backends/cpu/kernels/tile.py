@@ -13,7 +13,7 @@ from tensorkiln.backends.numbers import Number
 from tensorkiln.ir.layout import estimate
 from tensorkiln.ir.symbols import Size
 
-_MOST_VECTORS, _MOST_ROWS, _LONGEST_UNROLLED = 6, 14, 3
+_MOST_VECTORS, _MOST_ROWS, _LONGEST_UNROLLED = 6, 16, 3
 _TALLEST_EXACT_REMAINDER = 6
 _ROWS_IN_ONE_CACHE_SET = 8
 _TYPICAL_OPEN_ROWS = 240
@@ -32,9 +32,9 @@ def tallest(target: Target, vectors: int, dot: Dot | None = None) -> int:
 
 
 def step_cycles(rows: int, vectors: int) -> float:
-    """For one step of the reduction: two multiply-adds or two loads a cycle, with a latency of four."""
+    """For one step of the reduction: two multiply-adds or two loads a cycle, and enough accumulators to hide their latency."""
     crowding = 1.02 if rows > _ROWS_IN_ONE_CACHE_SET else 1  # rows a multiple of 4 kB apart evict each other
-    return max(rows * vectors / 2, (rows + 2 * vectors) / 1.8, 4) * crowding + 0.25
+    return max(rows * vectors / 2, (rows + 2 * vectors) / 1.8, 5) * crowding + 0.5
 
 
 def choose_shape(target: Target, lanes: int, rows: Size, columns: Size, dot: Dot | None = None) -> TileShape:
