@@ -94,7 +94,7 @@ def test_a_warning_is_one_plain_line(command):
 def test_limits_of_the_plainest_target():
     target = choose_target(runnable_targets()[-1])
     limits = measure_limits(target, 2)
-    assert set(limits.multiply_adds) == ({"f32", "int8"} if target.architecture == "x86_64" else {"f32"})
+    assert set(limits.multiply_adds) == {"f32", "int8"}
     assert min(*limits.multiply_adds.values(), limits.bytes, limits.ticks) > 0
 
 

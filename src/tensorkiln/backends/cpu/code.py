@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -210,6 +210,7 @@ class Code:
             for place, kind in enumerate(parameters)
         ]
         self.declarations: set[str] = set()
+        self.attributes = "nounwind"
         self._entry: list[str] = []
         self._lines: list[str] = []
         self._count = 0
@@ -335,13 +336,15 @@ class Code:
             for rest in self.loops(extents[1:]):
                 yield (index, *rest)
 
-    def definition(self, name: str, attributes: str = "") -> str:
+    def definition(self, name: str, attributes: str = "", *, internal: bool = False) -> str:
         last = "ret void" if self._result == "void" else "unreachable"
         body = "\n".join([*self._entry, *self._lines, last])
-        return f"define {self._result} @{name}({self._signature}) nounwind {attributes} {{\nentry:\n{body}\n}}"
+        head = f"define {'internal ' if internal else ''}{self._result} @{name}({self._signature})"
+        return f"{head} {self.attributes} {attributes} {{\nentry:\n{body}\n}}"
 
 
-def module_text(functions: dict[str, Code], attributes: str = "") -> str:
+def module_text(functions: dict[str, Code], attributes: str = "", internal: Container[str] = ()) -> str:
     declarations = {line for code in functions.values() for line in code.declarations}
     foreign = sorted(line for line in declarations if line.split("@")[1].split("(")[0] not in functions)
-    return "\n".join([*foreign, *(code.definition(name, attributes) for name, code in functions.items())])
+    definitions = (code.definition(name, attributes, internal=name in internal) for name, code in functions.items())
+    return "\n".join([*foreign, *definitions])

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tensorkiln.backends import steps
 from tensorkiln.backends.cpu import kernels
 from tensorkiln.backends.cpu.batches import KernelBatches
-from tensorkiln.backends.cpu.code import module_text
+from tensorkiln.backends.cpu.code import Code, module_text
 from tensorkiln.backends.cpu.compiled import Compiled, is_opaque, stored_type
 from tensorkiln.backends.cpu.constants import Constants
 from tensorkiln.backends.cpu.fallback import fall_back
@@ -33,6 +33,7 @@ from tensorkiln.passes.layout import LAYOUT
 from tensorkiln.passes.patterns import PATTERNS
 from tensorkiln.passes.precision import Bfloat16Products
 from tensorkiln.passes.quantized import QUANTIZED
+from tensorkiln.passes.signed import SIGNED
 from tensorkiln.passes.simplify import SIMPLIFY
 from tensorkiln.passes.weights import WEIGHTS
 from tensorkiln.passes.widen import WIDEN
@@ -46,6 +47,7 @@ def _takes_epilogue(node: Node) -> bool:
 
 
 def passes_for(target: Target, precision: str) -> Sequence[Pass]:
+    signing: list[Pass] = [SIGNED, Deduplicate()] if target.has_signed_dot else []
     narrowing = [Bfloat16Products(partial(gains_from_bfloat16, target))] if precision == "bf16" else []
     return (
         WIDEN,
@@ -57,6 +59,7 @@ def passes_for(target: Target, precision: str) -> Sequence[Pass]:
         replace(SIMPLIFY, name="simplify-layout"),
         QUANTIZED,
         INTEGER,
+        *signing,
         DEQUANTIZE,
         replace(SIMPLIFY, name="simplify-integer"),
         WEIGHTS,
@@ -67,40 +70,68 @@ def passes_for(target: Target, precision: str) -> Sequence[Pass]:
     )
 
 
+@dataclass(frozen=True)
+class Written:
+    """A model's functions before LLVM has seen them. `compiled` has no objects yet."""
+
+    kernels: dict[str, Code]
+    entries: dict[str, Code]
+    is_short: bool
+    compiled: Compiled
+
+
 def generate(
     graph: Graph, target: Target, threads: int, release_source: Callable[[], None], *, timed: bool
 ) -> Compiled:
+    with KernelBatches(target) as batches:
+        written = write_functions(graph, target, threads, release_source, batches.add, timed=timed)
+        objects = [
+            *batches.objects(),
+            compile_object(module_text(written.entries), target, optimise=written.is_short),
+        ]
+    return replace(written.compiled, objects=objects)
+
+
+def write_functions(
+    graph: Graph,
+    target: Target,
+    threads: int,
+    release_source: Callable[[], None],
+    on_new_kernel: Callable[[str, Code], None] = lambda name, code: None,
+    *,
+    timed: bool = False,
+    owns_outputs: bool = False,
+) -> Written:
+    """With `owns_outputs`, no output is early: each is published, and none lies in an input."""
     lowering = Lowering(target, threads, Constants(release_source), kernels.copy, fall_back)
     shapes = [value.shape for value in graph.inputs if isinstance(value.type, TensorType)]
     lowering.bound = set(symbols.symbols_in(size for shape in shapes for size in shape))
     given = sorted(lowering.bound, key=lambda symbol: symbol.serial)
     inputs = [_external(value) for value in graph.inputs]
     early = {
-        position: _external(value)
+        position: lowering.temporary(value.dtype, value.shape) if owns_outputs else _external(value)
         for position, value in enumerate(graph.outputs)
         if not is_opaque(value.type) and symbols.symbols_in(value.shape) <= lowering.bound
     }
-    with KernelBatches(target) as batches:
-        lowering.on_new_kernel = batches.add
-        lowering.lower(graph, inputs, {graph.outputs[position]: view for position, view in early.items()})
-        for position, value in enumerate(graph.outputs):
-            if position in early:
-                lowering.copy(lowering.view(value), early[position])
-            else:
-                lowering.steps.append(steps.Publish(position, lowering.dense(value)))
-        plan = plan_memory(lowering.steps)
-        externals = [view.buffer for view in (*inputs, *early.values()) if view.buffer]
-        schedule = Schedule(target, plan, externals, given, timed=timed)
-        entries = {"run": schedule.write(lowering.steps, threads), "run_on_arrays": schedule.array_entry("run")}
-        is_short = sum(1 for _ in steps.walk(lowering.steps)) <= _LONGEST_OPTIMISED_SCHEDULE
-        objects = [
-            *batches.objects(),
-            compile_object(module_text(entries), target, optimise=is_short),
-        ]
+    lowering.on_new_kernel = on_new_kernel
+    lowering.lower(graph, inputs, {graph.outputs[position]: view for position, view in early.items()})
+    for position, value in enumerate(graph.outputs):
+        if position in early:
+            lowering.copy(lowering.view(value), view := early[position])
+        elif (view := lowering.dense(value)).buffer and view.buffer.kind == "external" and owns_outputs:
+            lowering.copy(view, view := lowering.temporary(view.dtype, view.shape))
+        if owns_outputs or position not in early:
+            lowering.steps.append(steps.Publish(position, view))
+    early = {} if owns_outputs else early
+    plan = plan_memory(lowering.steps)
+    externals = [view.buffer for view in (*inputs, *early.values()) if view.buffer]
+    schedule = Schedule(target, plan, externals, given, timed=timed)
+    entries = {"run": schedule.write(lowering.steps, threads), "run_on_arrays": schedule.array_entry("run")}
+    is_short = sum(1 for _ in steps.walk(lowering.steps)) <= _LONGEST_OPTIMISED_SCHEDULE
     for key in ("arena", "host", "threads"):
         schedule.frame.word(key)
-    return Compiled(
-        objects=objects,
+    compiled = Compiled(
+        objects=(),
         threads=threads,
         inputs=[value.type for value in graph.inputs],
         outputs=[value.type for value in graph.outputs],
@@ -117,6 +148,7 @@ def generate(
         host_calls=lowering.host_calls,
         fallbacks=frozenset(lowering.fallbacks),
     )
+    return Written(lowering.functions, entries, is_short, compiled)
 
 
 def _lendable_slots(body: Sequence[steps.Step], plan: MemoryPlan) -> dict[int, int]:

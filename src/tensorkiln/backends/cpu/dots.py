@@ -37,6 +37,15 @@ class Dot:
             type = f"<{2 * vectors.lanes} x bfloat>"
             texts = [f"{type} " + vectors.code.value(f"bitcast {vectors.typed(x)} to {type}") for x in (left, right)]
             return vectors.intrinsic(f"x86.avx512bf16.{self.instruction}.{32 * vectors.lanes}", FLOAT32, total, *texts)
+        if self.instruction == "sdot":
+            quads = (vectors.with_lanes(16).bitcast(x, INT8) for x in (right, left))
+            return vectors.intrinsic("aarch64.neon.sdot.v4i32.v16i8", INT32, total, *quads)
+        if self.instruction == "smlal":
+            elements, columns = (vectors.with_lanes(8).bitcast(x, INT16) for x in (left, right))
+            for step in range(2):
+                factors = (vectors.part(columns, step), vectors.shuffle(elements, elements, [step] * vectors.lanes))
+                total = total + vectors.intrinsic("aarch64.neon.smull.v4i32", INT32, *factors)
+            return total
         if self.instruction:
             return vectors.intrinsic(f"x86.avx512.{self.instruction}.{32 * vectors.lanes}", INT32, total, left, right)
         halves = vectors.with_lanes(2 * vectors.lanes)
@@ -50,6 +59,10 @@ class Dot:
         if run % self.group:
             runs = np.pad(runs, [(0, 0)] * (runs.ndim - 2) + [(0, -run % self.group), (0, 0)])
         groups = runs.reshape(*batch, runs.shape[-3] * runs.shape[-2] // self.group, self.group, columns)
+        if self.instruction == "smlal":  # a vector holds one step of its four columns, and then the next step
+            groups = np.pad(groups, [(0, 0)] * (groups.ndim - 1) + [(0, -columns % FEWEST_LANES)])
+            by_vector = groups.reshape(*groups.shape[:-1], -1, FEWEST_LANES).swapaxes(-2, -3)
+            return np.ascontiguousarray(by_vector).view(INT32).reshape(*groups.shape[:-2], -1)
         return np.ascontiguousarray(groups.swapaxes(-1, -2)).view(INT32)[..., 0]
 
 
@@ -57,9 +70,11 @@ BFLOAT16_DOT = Dot(BFLOAT16, BFLOAT16, "dpbf16ps")
 
 
 def integer_dot(target: Target, left: DType, right: DType) -> Dot | None:
-    """For operands that fit 16 bits."""
-    if target.architecture != "x86_64":
-        return None
+    """For operands that fit 16 bits. Arm has no instruction that sums pairs, so there the left must be bytes."""
+    if target.has_signed_dot and left == right == INT8:
+        return Dot(INT8, INT8, "sdot")
+    if target.architecture == "aarch64":
+        return Dot(INT16, INT16, "smlal") if left.itemsize == 1 else None
     if not target.features & {"avx512vnni", "avxvnni"}:
         return Dot(INT16, INT16, None)
     return Dot(UINT8, INT8, "vpdpbusd") if (left, right) == (UINT8, INT8) else Dot(INT16, INT16, "vpdpwssd")

@@ -37,7 +37,7 @@ class Limits:
 
 def measure_limits(target: Target, threads: int) -> Limits:
     dots: dict[str, Dot | None] = {"f32": None}
-    if dot := integer_dot(target, UINT8, INT8):
+    if dot := integer_dot(target, INT8 if target.has_signed_dot else UINT8, INT8):
         dots["int8"] = dot
     if "avx512bf16" in target.features:
         dots["bf16"] = BFLOAT16_DOT

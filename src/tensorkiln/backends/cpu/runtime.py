@@ -8,7 +8,6 @@ that wakes late can never meet the next job with the last one's arguments.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 
 from tensorkiln.backends import ALIGNMENT
@@ -27,13 +26,17 @@ from tensorkiln.backends.cpu.code import (
     smaller,
     typed,
 )
+from tensorkiln.backends.cpu.linker import triple_of
 from tensorkiln.backends.cpu.pages import HUGE_PAGE
 from tensorkiln.backends.cpu.target import Target
 from tensorkiln.ir.types import INT64, UINT8
 
 LINE_WORDS = 16
-BUSY, WAIT, WAKE, YIELD = range(4)
-"""The header: whether a run has the pool, and three C functions. `wait(lock, 1)` blocks until `wake(lock)`."""
+BUSY, WAIT, WAKE, YIELD, STOP = range(5)
+"""The header: whether a run has the pool, three C functions, and whether the workers are to return.
+
+`wait(lock, 1)` blocks until `wake(lock)`. Whoever sets `STOP` then wakes every worker.
+"""
 PENDING = LINE_WORDS
 FIRST_THREAD = 2 * LINE_WORDS
 CLAIM, FUNCTION, ARGUMENTS, THREADS, ASLEEP, LOCK, POOL, NUMBER = range(8)
@@ -88,7 +91,7 @@ def _pause(code: Code, target: Target) -> None:
         code.call("void", "llvm.x86.sse2.pause")
 
 
-def _line(pool: Pointer, thread: Index) -> Pointer:
+def line_of(pool: Pointer, thread: Index) -> Pointer:
     return pool + FIRST_THREAD + thread * LINE_WORDS
 
 
@@ -100,10 +103,10 @@ def _work() -> Code:
     """work(pool, thread): runs the thread's own tasks and then the others', and reports them."""
     code = Code(["ptr", "i64"])
     pool, thread = code.parameters
-    own, done, turn = _line(pool, thread), Counter(code, 0), Counter(code, 0)
+    own, done, turn = line_of(pool, thread), Counter(code, 0), Counter(code, 0)
     for finished in code.repeat():
         is_own = equal(turn.get(), 0)
-        word = _line(pool, (thread + turn.get()) % choose(is_own, thread + 1, (own + THREADS).load_integer())) + CLAIM
+        word = line_of(pool, (thread + turn.get()) % choose(is_own, thread + 1, (own + THREADS).load_integer())) + CLAIM
         claim = atomic_load(word)
         for has_tasks in code.cases(_has_tasks(claim)):
             if not has_tasks:
@@ -129,7 +132,7 @@ def _worker(target: Target) -> Code:
     [line] = code.parameters
     pool, spins = (line + POOL).load_pointer(INT64), Counter(code, 0)
     for _ in flushing_denormals(code, target):
-        for _ in code.repeat():
+        for stopped in code.repeat():
             for has_tasks in code.cases(_has_tasks(atomic_load(line + CLAIM))):
                 if has_tasks:
                     code.call("void", "work", typed(pool), typed((line + NUMBER).load_integer()))
@@ -138,6 +141,7 @@ def _worker(target: Target) -> Code:
                     _pause(code, target)
                     spins.set(spins.get() + 1)
             for _ in code.when(equal((spins.get() + 1) % _SPINS_BEFORE_YIELDING, 0)):
+                code.jump(stopped, atomic_load(pool + STOP) > 0)
                 code.call("i32", (pool + YIELD).load_pointer())
                 patience = choose(equal(atomic_load(pool + BUSY), 0), _SPINS_BETWEEN_RUNS, _SPINS_WITHIN_A_RUN)
                 for _ in code.when(spins.get() >= patience):
@@ -164,7 +168,7 @@ def _launch(target: Target) -> Code:
     (pool + PENDING).store(tasks)
     for turn in code.loop(0, threads):
         thread = threads - 1 - turn
-        line = _line(pool, thread)
+        line = line_of(pool, thread)
         for field, content in ((FUNCTION, function), (ARGUMENTS, arguments), (THREADS, threads)):
             (line + field).store(content)
         begin, end = ((share * tasks + threads - 1) // threads for share in (thread, thread + 1))
@@ -183,7 +187,7 @@ def _launch(target: Target) -> Code:
     return code
 
 
-def _reserve() -> Code:
+def _reserve(target: Target) -> Code:
     """reserve(slot, bytes, keep) -> whether it could. It leaves room to spare, so that growth is rare."""
     code = Code(["ptr", "i64", "i64"], "i64")
     slot, size, keep = code.parameters
@@ -194,7 +198,7 @@ def _reserve() -> Code:
     address = Integer(code, code.value(f"ptrtoint {typed(block)} to i64"))
     for _ in code.when(equal(address, 0)):
         code.leave(0)
-    if sys.platform == "linux":
+    if "linux" in triple_of(target):
         for _ in code.when(capacity >= 2 * HUGE_PAGE):
             start = block + (HUGE_PAGE - address % HUGE_PAGE)
             code.call("i32", "madvise", typed(start), typed(capacity - HUGE_PAGE), f"i32 {_ADVISE_HUGE_PAGES}")
@@ -217,6 +221,10 @@ def _free() -> Code:
     return code
 
 
+def runtime_functions(target: Target) -> dict[str, Code]:
+    functions = (_worker(target), _launch(target), _reserve(target), _free())
+    return {"work": _work(), **dict(zip(EXPORTS, functions, strict=True))}
+
+
 def runtime_text(target: Target) -> str:
-    functions = (_worker(target), _launch(target), _reserve(), _free())
-    return module_text({"work": _work(), **dict(zip(EXPORTS, functions, strict=True))})
+    return module_text(runtime_functions(target))

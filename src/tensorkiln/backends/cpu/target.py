@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import os
 import platform
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -42,10 +44,15 @@ class Target:
     def has_multiply_add(self) -> bool:
         return self.architecture != "x86_64" or "fma" in self.features
 
+    @property
+    def has_signed_dot(self) -> bool:
+        """Whether its instruction for products of bytes takes both operands signed."""
+        return "dotprod" in self.features
+
 
 _AVX2 = frozenset({"avx2", "fma", "f16c", "bmi", "bmi2"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-TARGETS = {
+_FAMILIES = {
     target.name: target
     for target in (
         Target("avx512", "x86_64", 64, 32, _AVX512),
@@ -54,8 +61,17 @@ TARGETS = {
         Target("neon", "aarch64", 16, 32, frozenset()),
     )
 }
-_EXTENSIONS = {"avx512": {"avx512vnni", "avx512vbmi", "avx512bf16"}, "avx2": {"avxvnni"}}
+TARGETS = _FAMILIES | {
+    name: replace(_FAMILIES[family], name=name, features=_FAMILIES[family].features | {dot})
+    for name, family, dot in (
+        ("avx512-vnni", "avx512", "avx512vnni"),
+        ("avx2-vnni", "avx2", "avxvnni"),
+        ("neon-dot", "neon", "dotprod"),
+    )
+}
+_EXTENSIONS = {"avx512": {"avx512vnni", "avx512vbmi", "avx512bf16"}, "avx2": {"avxvnni"}, "neon": {"dotprod"}}
 """What the default target uses too, where this CPU has it."""
+_AT_HWCAP, _HWCAP_ASIMDDP, _PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE = 16, 1 << 20, 43
 
 
 def host_architecture() -> str:
@@ -63,18 +79,29 @@ def host_architecture() -> str:
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
 
 
+def _arm_host_has_dot() -> bool:
+    if sys.platform == "linux":
+        return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
+    if sys.platform == "win32":
+        return bool(ctypes.windll.kernel32.IsProcessorFeaturePresent(_PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE))
+    return sys.platform == "darwin"
+
+
 @functools.cache
 def host_features() -> frozenset[str]:
+    """On Arm the system is asked: LLVM's answer there is partial, or an error."""
+    if host_architecture() == "aarch64":
+        return frozenset({"dotprod"} if _arm_host_has_dot() else ())
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 
+def can_run(target: Target) -> bool:
+    return target.architecture == host_architecture() and target.features <= host_features()
+
+
 def runnable_targets() -> list[str]:
-    """The best first."""
-    return [
-        name
-        for name, target in TARGETS.items()
-        if target.architecture == host_architecture() and target.features <= host_features()
-    ]
+    """One of each family, the best first. The default target is the first, with this CPU's extensions."""
+    return [name for name, target in _FAMILIES.items() if can_run(target)]
 
 
 @functools.cache
@@ -91,7 +118,7 @@ def _host_caches() -> dict[str, int]:
 
 
 def choose_target(name: str | None) -> Target:
-    runnable = runnable_targets()
+    runnable = [each for each, target in TARGETS.items() if can_run(target)]
     if name is not None and name not in TARGETS:
         raise UnsupportedError(f"target={name!r}: it must be one of {', '.join(TARGETS)}")
     if not runnable or (name is not None and name not in runnable):
