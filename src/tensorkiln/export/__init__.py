@@ -1,0 +1,69 @@
+"""Writes a model as an object file with a C interface, which needs no Python. Private."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tensorkiln.backends.cpu.backend import CpuBackend
+from tensorkiln.backends.cpu.batches import KERNEL_ATTRIBUTES
+from tensorkiln.backends.cpu.code import module_text
+from tensorkiln.backends.cpu.compiled import is_opaque
+from tensorkiln.backends.cpu.compiler import Written, write_functions
+from tensorkiln.backends.cpu.linker import compile_object
+from tensorkiln.backends.cpu.runtime import runtime_functions
+from tensorkiln.compose.examples import NeedsExampleError
+from tensorkiln.compose.specialise import Specialised, specialise
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.export import folder, sources, threads
+from tensorkiln.export.interface import Interface
+from tensorkiln.export.weights import Weights
+from tensorkiln.ir.program import Program
+from tensorkiln.passes.driver import run_passes
+
+
+def export_program(
+    program: Program, backend: CpuBackend, name: str, destination: Path, examples: Sequence[Any] | None = None
+) -> list[Path]:
+    """Returns the files: the header, the object, the weights and the example. `examples` fix the structure."""
+    name, target = sources.identifier(name), backend.target
+    paths = [destination / f"{name}{ending}" for ending in (".h", ".o", ".weights", "_example.c")]
+    folder.check_destination(paths, sources.BANNER)
+    specialised, written = _write(program, backend, examples)
+    compiled = written.compiled
+    if not written.is_short:
+        written.entries["run"].attributes += " noinline optnone"
+    internal = {**written.kernels, "run": written.entries["run"], **runtime_functions(target), **threads.functions()}
+    weights = Weights(compiled.constants, list(specialised.states.values()), module_text(internal))
+    public = Interface(compiled, [port.name for port in program.inputs], weights).functions()
+    functions = internal | {f"{name}_{verb}": code for verb, code in public.items()}
+    code = compile_object(module_text(functions, KERNEL_ATTRIBUTES, internal), target)
+    header = sources.header(name, program, compiled, target, weights.size)
+    program.check_source()
+    contents = [[header.encode()], [code], weights.chunks(), [sources.example(name).encode()]]
+    folder.write_files(dict(zip(paths, contents, strict=True)))
+    return paths
+
+
+def _write(program: Program, backend: CpuBackend, examples: Sequence[Any] | None) -> tuple[Specialised, Written]:
+    try:
+        specialised = specialise(program, examples)
+        graph = specialised.graph
+        run_passes(backend.passes, graph)
+        written = write_functions(graph, backend.target, backend.threads, program.release_source, owns_outputs=True)
+    except NeedsExampleError:
+        if examples is not None:
+            raise UnsupportedError("the model's structure changes within one run") from None
+        raise UnsupportedError("the model's structure depends on its inputs: give example inputs") from None
+    finally:
+        program.release_source()
+    compiled = written.compiled
+    sides = ((program.inputs, compiled.inputs), (program.outputs, compiled.outputs))
+    ports = [(port, type) for side in sides for port, type in zip(*side, strict=False)]
+    reasons = [*sorted(compiled.fallbacks), *(f"{port.name!r} ({type})" for port, type in ports if is_opaque(type))]
+    if compiled.needs_python:
+        raise UnsupportedError(f"the model needs Python for {', '.join(reasons) or 'strings or sequences'}")
+    if not specialised.is_reproducible:
+        raise UnsupportedError("the model needs Python for unseeded random numbers: give its random operators a seed")
+    return specialised, written
