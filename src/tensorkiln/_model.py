@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensorkiln._feeds import Intake
@@ -32,7 +32,6 @@ class Model:
     def __init__(self, read: Callable[[], Program], backend: Backend, shelf: Shelf | None = None) -> None:
         """The file is read, and the compiler imported, only if the shelf has no variant that will do."""
         self._read, self._backend, self._shelf = functools.cache(read), backend, shelf
-        self._shelved: Iterator[Variant] = shelf.variants() if shelf else iter(())
         self._variants: tuple[Variant, ...] = ()
         self._fallbacks: frozenset[str] = frozenset()
         self._compiling = threading.Lock()
@@ -112,7 +111,7 @@ class Model:
 
     def _unshelve(self) -> Variant | None:
         with self._compiling:
-            if variant := next(self._shelved, None):
+            if variant := self._shelf.take() if self._shelf else None:
                 self._put_first(variant)
             return variant
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -36,8 +36,8 @@ class Variant:
 
 
 class Shelf(Protocol):
-    def variants(self) -> Iterator[Variant]:
-        """Loads them one at a time."""
+    def take(self) -> Variant | None:
+        """Loads one that it has not given before."""
 
     def keep(self, variant: Variant, *, is_general: bool) -> Variant:
         """Returns the variant to use in its place. A general one was built without example inputs."""
@@ -79,6 +79,7 @@ class CacheShelf:
 
     def __init__(self, cache: Cache, source: Source, options: object, backend: CpuBackend) -> None:
         self._cache, self._source, self._backend = cache, source, backend
+        self._untaken = set(range(MOST_VARIANTS))
         described = repr((source.digest(), options, backend.identity(), compiler_fingerprint()))
         self._key = hashlib.sha256(described.encode(errors="surrogatepass")).hexdigest()
 
@@ -87,8 +88,12 @@ class CacheShelf:
             raise ValueError("a file of weights has changed")
         return read_variant(container, container.index["variant"], self._backend)
 
-    def variants(self) -> Iterator[Variant]:
-        return filter(None, (self._cache.read(self._key, number, self._decode) for number in range(MOST_VARIANTS)))
+    def take(self) -> Variant | None:
+        for number in sorted(self._untaken):
+            if variant := self._cache.read(self._key, number, self._decode):
+                self._untaken.remove(number)
+                return variant
+        return None
 
     def keep(self, variant: Variant, *, is_general: bool) -> Variant:
         """What was written is read back, so that this process too shares the weights' pages."""
@@ -108,6 +113,7 @@ class CacheShelf:
             is_ours = is_general or list(map(container.block, objects)) == list(compiled.objects)
             return self._decode(container) if is_ours else variant
 
+        self._untaken.discard(number)
         self._cache.write(self._key, number, sum(map(len, compiled.constants.values())), encode)
         return self._cache.read(self._key, number, decode) or variant
 
@@ -117,15 +123,17 @@ class SavedCode:
 
     def __init__(self, container: Container, backend: CpuBackend, behind: Shelf | None) -> None:
         self._container, self._backend, self._behind = container, backend, behind
+        self._untaken = container.index.get("code", ())
 
-    def variants(self) -> Iterator[Variant]:
-        """Of those that this CPU can run, the one that uses most of its features."""
+    def take(self) -> Variant | None:
+        """First, of the code that this CPU can run, that which uses most of its features."""
+        saved, self._untaken = self._untaken, ()
         with self._container.decoding():
-            own = (code for code in self._container.index.get("code", ()) if code["compiler"] == compiler_fingerprint())
+            own = (code for code in saved if code["compiler"] == compiler_fingerprint())
             usable = (code for code in own if self._backend.can_use(code["needs"]))
             if best := max(usable, key=lambda code: len(code["needs"]["features"]), default=None):
-                yield read_variant(self._container, best["variant"], self._backend)
-        yield from self._behind.variants() if self._behind else ()
+                return read_variant(self._container, best["variant"], self._backend)
+        return self._behind.take() if self._behind else None
 
     def keep(self, variant: Variant, *, is_general: bool) -> Variant:
         return self._behind.keep(variant, is_general=is_general) if self._behind else variant

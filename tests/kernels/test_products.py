@@ -133,3 +133,27 @@ def test_one_compilation_serves_every_image_size(target):
     comparison = assert_like_reference(layers, opened(image, 0, 1, 2), *weights, depth=180, target=target, threads=2)
     for width in range(40):
         comparison.check(image[: 1 + width % 2, : width % 9, :width])
+
+
+@each_target
+def test_short_lines_of_pixels_pass_large_weights_together(target):
+    generator = np.random.default_rng(0)
+    window = Window((3, 3), (2, 2), (1, 1), (1, 1), (1, 1))
+    weights = constant(random_array(generator, (3, 3, 256, 100)))
+    inputs = [opened(random_array(generator, (2, 12, 13, 256)), 0), random_array(generator, (1, 8, 30, 256))]
+    cases = [Case(lambda x, w: windows.conv(x, w, window), x, weights, depth=2304) for x in inputs]
+    Comparison(cases, target, threads=2).check()
+
+
+@each_target
+@pytest.mark.parametrize("rows", [1, 4, 5])
+def test_few_rows_times_a_transposed_matrix(target, rows):
+    generator = np.random.default_rng(rows)
+    left, right = random_array(generator, (3, rows, 37)), random_array(generator, (1, 50, 37))
+
+    def function(left, right):
+        return compose.matmul(left, compose.transpose(right, (0, 2, 1))) + 1
+
+    Comparison(
+        [Case(function, left, right, depth=37), Case(function, opened(left), opened(right, 1), depth=37)], target
+    ).check()

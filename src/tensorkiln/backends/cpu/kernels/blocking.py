@@ -21,6 +21,7 @@ from tensorkiln.ir.types import Array, DType
 
 _COSTLIEST_INLINED_EPILOGUE = 16  # instructions; a longer one runs as a loop over the stored tile
 _TASKS_PER_THREAD = 8
+_MOST_LINED_ROWS = 112
 _CACHE_LINE = 64
 _MOST_STREAMING_VECTORS = 16  # with more columns, the arithmetic hides the wait for the rows
 
@@ -74,6 +75,20 @@ def write_product(
         _Product(lowering, kernel, left, right, epilogue, dtype, shape, lanes, dot).write()
 
 
+@dataclass(frozen=True)
+class _Line:
+    """The rows from `first` to `stop` at one position of the outer axes, times one part of a panel's depth."""
+
+    outer: Sequence[Index]
+    first: Index
+    stop: Index
+    panel: Index
+    part: Index
+    partial: Pointer
+    prefetcher: Prefetcher
+    tiles_before: Index
+
+
 @dataclass
 class _Product:
     """A task is a block of rows times one panel. The depth is cut into blocks that stay in the level-2 cache."""
@@ -95,7 +110,8 @@ class _Product:
         self.panels, self.depth = self.right.shape[-3:-1]
         self.row_axis = len(self.outer)
         self.depth_blocks = self._count_depth_blocks()
-        self.block_rows = self._count_block_rows()
+        self.lines = self._count_lines()
+        self.block_rows = estimate(self.rows) if self.lines > 1 else self._count_block_rows()
         self.stage = self.code.stack(self.dtype, self.shape.rows * self.width)
 
     @property
@@ -137,6 +153,22 @@ class _Product:
         wanted = -(-panel_bytes // (self.kernel.target.level2_bytes // 4))
         return next((count for count in range(max(wanted, 1), min(extent, 4 * wanted) + 1) if extent % count == 0), 1)
 
+    @property
+    def _shares_weights(self) -> bool:
+        return all(stride == 0 for stride in self.right.strides[: self.row_axis])
+
+    def _count_lines(self) -> int:
+        """Where a line of pixels is short and the weights are large, a task takes several lines past them."""
+        is_heavy = self._shares_weights and self._weight_bytes > self.kernel.target.level2_bytes // 2
+        if (
+            not is_heavy
+            or not self.outer
+            or not isinstance(height := self.outer[-1], int)
+            or not isinstance(self.rows, int)
+        ):
+            return 1
+        return max((n for n in range(1, _MOST_LINED_ROWS // max(self.rows, 1) + 1) if height % n == 0), default=1)
+
     def _count_block_rows(self) -> int:
         """Small weights stay in cache while few rows at a time pass them; large ones should be fetched once."""
         target, height = self.kernel.target, self.shape.rows
@@ -159,43 +191,52 @@ class _Product:
         vectors = symbols.product(self.outer) * (self.rows + 2) * self.panels * self.shape.vectors
         cycles = vectors * (self.depth + self.epilogue.cost + 2) // 2
         # Threads share out the panels where the weights are larger than the rows, and the rows otherwise.
-        shares_weights = not any(stride != 0 for stride in self.right.strides[: self.row_axis])
-        by_panel = shares_weights and isinstance(all_rows, int) and all_rows < estimate(self.columns)
-        grid = (self.panels, *self.outer, blocks) if by_panel else (*self.outer, blocks, self.panels)
-        for task in kernel.tasks(grid, cycles):
+        is_short = self.lines > 1 or (isinstance(all_rows, int) and all_rows < estimate(self.columns))
+        by_panel = self._shares_weights and is_short
+        bands = (*self.outer[:-1], *(size // self.lines for size in self.outer[-1:]), blocks)
+        for task in kernel.tasks((self.panels, *bands) if by_panel else (*bands, self.panels), cycles):
             *outer, block, panel = (*task[1:], task[0]) if by_panel else task
             first = block * self.block_rows
             self._block(outer, first, smaller(first + self.block_rows, kernel.index(self.rows)), panel)
 
-    def _block(self, outer: Sequence[Index], first: Index, stop: Index, panel: Index) -> None:
-        kernel, code, height = self.kernel, self.code, self.shape.rows
-        partial = self.stage
+    def _block(self, band: Sequence[Index], first: Index, stop: Index, panel: Index) -> None:
+        partial, height = self.stage, self.shape.rows
         if self.depth_blocks > 1:
-            partial = self.lowering.scratch(kernel, self.dtype, self.block_rows * self.width)
+            partial = self.lowering.scratch(self.kernel, self.dtype, self.lines * self.block_rows * self.width)
+        tiles = (stop - first + height - 1) // height
+        for part in self.code.loop(0, self.depth_blocks):
+            prefetcher = self._prefetcher(band, panel, part, tiles * self.lines)
+            for line in self.code.loop(0, self.lines):
+                outer = (*band[:-1], *(index * self.lines + line for index in band[-1:]))
+                sums = partial + (line * self.block_rows * self.width if self.depth_blocks > 1 else 0)
+                self._line(_Line(outer, first, stop, panel, part, sums, prefetcher, line * tiles))
+
+    def _line(self, line: _Line) -> None:
+        code, height, first, stop = self.code, self.shape.rows, line.first, line.stop
         whole = stop if self.rows % height == 0 else stop - (stop - first) % height
-        for part in code.loop(0, self.depth_blocks):
-            is_last = equal(part, self.depth_blocks - 1)
-            prefetch = self._prefetcher(outer, panel, part, stop - first)
+        is_last = equal(line.part, self.depth_blocks - 1)
 
-            def tile(row: Index, rows: int, part: Index = part, prefetch: Prefetcher = prefetch) -> list[list[Number]]:
-                initial = self._initial(partial + (row - first) * self.width, rows, part)
-                operands = self._operands(outer, row, panel, part)
-                return multiply_tile(self.vectors, operands, initial, prefetch.during((row - first) // height))
+        def partial(row: Index) -> Pointer:
+            return line.partial + ((row - first) * self.width if self.depth_blocks > 1 else 0)
 
-            for row in code.loop(first, whole, height):
-                sums = tile(row, height)
-                for finishes in code.cases(is_last):
-                    if finishes:
-                        self._finish((*outer, row), panel, sums)
-                    else:
-                        self._store(partial + (row - first) * self.width, sums)
-            rest = self.rows % height if isinstance(self.rows, int) else stop - whole
-            for _ in code.when(False if self.rows % height == 0 else whole < stop):
-                kept = partial + (whole - first) * self.width if self.depth_blocks > 1 else self.stage
-                for row, rows in remainder_tiles(code, rest, height):
-                    self._store(kept + row * self.width, tile(whole + row, rows))
-                for _ in code.when(is_last):
-                    self._finish_stored((*outer, whole), panel, kept, rest)
+        def tile(row: Index, rows: int) -> list[list[Number]]:
+            prefetch = line.prefetcher.during(line.tiles_before + (row - first) // height)
+            operands = self._operands(line.outer, row, line.panel, line.part)
+            return multiply_tile(self.vectors, operands, self._initial(partial(row), rows, line.part), prefetch)
+
+        for row in code.loop(first, whole, height):
+            sums = tile(row, height)
+            for finishes in code.cases(is_last):
+                if finishes:
+                    self._finish((*line.outer, row), line.panel, sums)
+                else:
+                    self._store(partial(row), sums)
+        rest = self.rows % height if isinstance(self.rows, int) else stop - whole
+        for _ in code.when(False if self.rows % height == 0 else whole < stop):
+            for row, rows in remainder_tiles(code, rest, height):
+                self._store(partial(whole) + row * self.width, tile(whole + row, rows))
+            for _ in code.when(is_last):
+                self._finish_stored((*line.outer, whole), line.panel, partial(whole), rest)
 
     def _operands(self, outer: Sequence[Index], row: Index, panel: Index, part: Index) -> Operands:
         left, right = self.kernel.tensor(self.left), self.kernel.tensor(self.right)
@@ -212,11 +253,11 @@ class _Product:
             self._streams_left,
         )
 
-    def _prefetcher(self, outer: Sequence[Index], panel: Index, part: Index, rows: Index) -> Prefetcher:
+    def _prefetcher(self, outer: Sequence[Index], panel: Index, part: Index, tiles: Index) -> Prefetcher:
         height, steps = self.shape.rows, self.kernel.index(self.depth) // self.depth_blocks
         block = self._operands(outer, 0, panel, part).right
-        typical_tiles = -(-self.rows // height) if isinstance(self.rows, int) else 2
-        return Prefetcher(self.kernel, self.right, block, steps, (rows + height - 1) // height, typical_tiles)
+        typical_tiles = -(-self.rows // height) * self.lines if isinstance(self.rows, int) else 2
+        return Prefetcher(self.kernel, self.right, block, steps, tiles, typical_tiles)
 
     def _initial(self, partial: Pointer, rows: int, part: Index) -> list[list[Number]]:
         zero = self.vectors.constant(0, self.dtype)

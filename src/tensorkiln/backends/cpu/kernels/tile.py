@@ -32,7 +32,7 @@ def tallest(target: Target, vectors: int, dot: Dot | None = None) -> int:
 
 
 def step_cycles(rows: int, vectors: int) -> float:
-    """For one step of the reduction: two multiply-adds or two loads a cycle, and enough accumulators to hide their latency."""
+    """For one step of the reduction: two multiply-adds or two loads a cycle, and never less than their latency."""
     crowding = 1.02 if rows > _ROWS_IN_ONE_CACHE_SET else 1  # rows a multiple of 4 kB apart evict each other
     return max(rows * vectors / 2, (rows + 2 * vectors) / 1.8, 5) * crowding + 0.5
 
