@@ -108,10 +108,11 @@ def test_errors_and_sizes_that_depend_on_data_survive(builds):
         model.run(feeds | {"at": np.array(7)})
 
 
-def test_unseeded_random_numbers_differ_between_loads():
+def test_unseeded_random_numbers_differ_between_loads(builds):
     model, feeds = single_node("RandomUniformLike", X)
     first, second = (tensorkiln.load(model).run(feeds)["output0"] for _ in range(2))
     assert not np.array_equal(first, second)
+    assert len(builds) == 1
 
 
 @pytest.mark.parametrize(

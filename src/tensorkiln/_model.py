@@ -136,7 +136,7 @@ class Model:
             finally:
                 program.release_source()
             variant = Variant(executable, specialised.states, program.inputs, outputs)
-            if self._shelf and specialised.is_reproducible:
+            if self._shelf:
                 variant = self._shelf.keep(variant, is_general=arrays is None)
             self._fallbacks |= executable.fallbacks
             self._put_first(variant)

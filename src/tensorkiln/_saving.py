@@ -51,8 +51,8 @@ def _write_code(
             raise UnsupportedError(f"the model's structure depends on its inputs: {advice}") from None
         specialised, outputs = specialise(program, examples), program.outputs
     compiled = backend.build(specialised.graph, program.release_source)
-    if compiled.needs_python or not specialised.is_reproducible:
-        reason = ", ".join(sorted(compiled.fallbacks)) or "strings, sequences or unseeded random numbers"
+    if compiled.needs_python:
+        reason = ", ".join(sorted(compiled.fallbacks)) or "strings or sequences"
         raise UnsupportedError(f"this model needs Python for {reason}: save it without a target")
     variant = write_variant(writer, compiled, specialised.states, (program.inputs, outputs))
     return {"compiler": compiler_fingerprint(), "needs": backend.needs(), "variant": variant}

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from tensorkiln.backends import Executable
 from tensorkiln.formats.source import Source
-from tensorkiln.ir.program import Port
+from tensorkiln.ir.program import ENTROPY_STATE, Port, fresh_entropy
 from tensorkiln.ir.types import Array
 from tensorkiln.storage.cache import Cache
 from tensorkiln.storage.container import Container, Writer
@@ -59,6 +59,8 @@ def read_variant(container: Container, document: dict[str, Any], backend: CpuBac
     from tensorkiln.backends.cpu.stored import read_compiled
 
     states = {name: container.array(stored).copy() for name, stored in document["states"].items()}
+    if ENTROPY_STATE in states:
+        states[ENTROPY_STATE] = fresh_entropy()
     inputs, outputs = (list(map(read_port, side)) for side in document["ports"])
     return Variant(backend.load(read_compiled(container, document["compiled"])), states, inputs, outputs)
 
@@ -80,8 +82,12 @@ class CacheShelf:
     def __init__(self, cache: Cache, source: Source, options: object, backend: CpuBackend) -> None:
         self._cache, self._source, self._backend = cache, source, backend
         self._untaken = set(range(MOST_VARIANTS))
-        described = repr((source.digest(), options, backend.identity(), compiler_fingerprint()))
-        self._key = hashlib.sha256(described.encode(errors="surrogatepass")).hexdigest()
+        self._options = options
+
+    @functools.cached_property
+    def _key(self) -> str:
+        described = repr((self._source.digest(), self._options, self._backend.identity(), compiler_fingerprint()))
+        return hashlib.sha256(described.encode(errors="surrogatepass")).hexdigest()
 
     def _decode(self, container: Container) -> Variant:
         if any(self._source.digest(name) != digest for name, digest in container.index["beside"].items()):

@@ -99,7 +99,7 @@ def silu(x: Number) -> Number:
 
 
 def gelu(x: Number) -> Number:
-    """max(x, 0) - |x| P(Z > |x|), which keeps the negative tail's relative accuracy."""
+    """max(x, 0) - |x| P(Z > |x|), within a few units in the last place of x. Below -6 it stays at -6e-9."""
     magnitude = abs(x).at_most(_GELU_END)
     tail = power_of_two(_LOG2_NORMAL_TAIL(magnitude))
     return (-magnitude).multiply_add(tail, x.at_least(0))

@@ -40,8 +40,6 @@ class Builder(Requirements):
         self.states: dict[str, tuple[Array, Value, Value]] = {}
         """For each state by name: its initial content, the input that brings it, and its latest value."""
         self.random_streams = 0
-        self.is_reproducible = True
-        """False once a state's initial content is fresh entropy, which must not be stored."""
         self._holding: set[Size] = set()
         self._read_sizes: dict[Value, Shape] = {}
 

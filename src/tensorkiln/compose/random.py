@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import secrets
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from tensorkiln.compose.reductions import cumulative
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Value
+from tensorkiln.ir.program import ENTROPY_STATE, fresh_entropy
 from tensorkiln.ir.symbols import Shape, Size
 from tensorkiln.ir.types import FLOAT32, FLOAT64, INT32, INT64, UINT32, DType, is_float
 
@@ -29,9 +29,8 @@ def _scrambled(x: Value) -> Value:
 def _run_counter(*, seeded: bool) -> Value:
     """Two words that advance once a run. Entropy lives here, so that the graph is the same in every process."""
     root = compose.builder().root
-    name = "random.seeded" if seeded else "random.unseeded"
-    initial = np.array([1, 2] if seeded else [secrets.randbits(32), secrets.randbits(32)], UINT32)
-    root.is_reproducible &= seeded
+    name = "random.seeded" if seeded else ENTROPY_STATE
+    initial = np.array([1, 2], UINT32) if seeded else fresh_entropy()
     if name not in root.states:
         counter = root.read_state(name, initial)
         with root.active():

@@ -52,7 +52,6 @@ class Specialised:
 
     graph: Graph
     states: dict[str, Array]
-    is_reproducible: bool = True
 
 
 def specialise(
@@ -79,9 +78,7 @@ def specialise(
         raise UnsupportedError(str(_GapsError(gaps)))
     graph.set_outputs([*outputs, *(latest for _, _, latest in active.states.values())])
     graph.remove_dead_nodes()
-    return Specialised(
-        graph, {name: initial for name, (initial, _, _) in active.states.items()}, active.is_reproducible
-    )
+    return Specialised(graph, {name: initial for name, (initial, _, _) in active.states.items()})
 
 
 def computed_ports(declared: Sequence[Port], graph: Graph) -> list[Port]:

@@ -19,7 +19,7 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.export import folder, sources, threads
 from tensorkiln.export.interface import Interface
 from tensorkiln.export.weights import Weights
-from tensorkiln.ir.program import Program
+from tensorkiln.ir.program import ENTROPY_STATE, Program
 from tensorkiln.passes.driver import run_passes
 
 
@@ -64,6 +64,6 @@ def _write(program: Program, backend: CpuBackend, examples: Sequence[Any] | None
     reasons = [*sorted(compiled.fallbacks), *(f"{port.name!r} ({type})" for port, type in ports if is_opaque(type))]
     if compiled.needs_python:
         raise UnsupportedError(f"the model needs Python for {', '.join(reasons) or 'strings or sequences'}")
-    if not specialised.is_reproducible:
+    if ENTROPY_STATE in specialised.states:
         raise UnsupportedError("the model needs Python for unseeded random numbers: give its random operators a seed")
     return specialised, written

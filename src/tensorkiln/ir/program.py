@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 from tensorkiln.ir.graph import Graph, Value
-from tensorkiln.ir.types import DType
+from tensorkiln.ir.types import Array, DType
+
+ENTROPY_STATE = "random.unseeded"
+"""The one state whose initial content is drawn afresh in each process."""
+
+
+def fresh_entropy() -> Array:
+    return np.array([secrets.randbits(32), secrets.randbits(32)], np.uint32)
 
 
 @dataclass(frozen=True)

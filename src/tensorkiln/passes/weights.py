@@ -46,7 +46,10 @@ def scale_into_weights(operator: Elementwise, *operands: Value) -> Value | None:
     if not (layer := _layer(x)):
         return None
     product, data, weights = layer
-    result = compose.apply(product, data, weights * compose.reshape(scale, (-1,)))
+    scaled_weights = weights * compose.reshape(scale, (-1,))
+    if scaled_weights.constant is None or not np.isfinite(scaled_weights.constant).all():
+        return None
+    result = compose.apply(product, data, scaled_weights)
     return result if bias is None else result + bias * scale
 
 
