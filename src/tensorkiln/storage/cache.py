@@ -106,4 +106,5 @@ class Cache:
                 total += status.st_size
                 is_unwanted = total > limit or place >= _MOST_ENTRIES or not limit
             if is_unwanted:
-                path.unlink(missing_ok=True)
+                with contextlib.suppress(PermissionError if os.name == "nt" else FileNotFoundError):
+                    path.unlink(missing_ok=True)  # Windows keeps a file that is mapped
