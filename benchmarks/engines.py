@@ -16,6 +16,7 @@ import numpy as np
 from workloads import Arrays
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["TENSORKILN_CACHE_BYTES"] = "0"  # the first answer includes compiling, in every run of the benchmark
 
 Run = Callable[[Arrays], list[np.ndarray]]
 
