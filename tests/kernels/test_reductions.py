@@ -91,6 +91,25 @@ def test_attention_with_whole_blocks_and_whole_rows_masked(target):
 
 
 @each_target
+@pytest.mark.parametrize("fill", [-np.inf, -1e4])
+def test_attention_with_two_biases_and_masks(target, fill):
+    def function(queries, keys, values, bias, kept, padding):
+        scores = compose.where(kept, compose.matmul(-queries, keys) * 0.25 + bias + bias, fill)
+        first = compose.where(padding, fill, compose.matmul(queries, keys) * 0.5)
+        return [compose.matmul(compose.softmax(x, -1), values) for x in (scores, first)]
+
+    generator = np.random.default_rng(0)
+    q, k, v, bias = (random_array(generator, shape) for shape in ((2, 70, 8), (2, 8, 99), (2, 99, 5), (2, 70, 99)))
+    kept, padding = (random_array(generator, shape, bool) for shape in ((1, 70, 99), (2, 1, 99)))
+    kept[0, 3], bias[0, 3] = False, np.nan
+    operands = opened(q, n=1), opened(k, m=2), opened(v, m=1), *(opened(x, n=1, m=2) for x in (bias, kept))
+    comparison = assert_like_reference(function, *operands, opened(padding, m=2), depth=400, target=target)
+    assert [launch.title for launch in comparison.compiled.compiled.launches].count("attention") == 2
+    for n, m in ((1, 97), (17, 5)):
+        comparison.check(q[:, :n], k[..., :m], v[:, :m], bias[:, :n, :m], kept[:, :n, :m], padding[..., :m])
+
+
+@each_target
 def test_special_values_reach_the_result_from_any_position(target):
     rows = []
     for special in (np.nan, np.inf, -np.inf):

@@ -1,8 +1,20 @@
 import pytest
-from support.graphs import build, opened
+from support.graphs import build, constant, opened
 from support.rewrites import assert_keeps, assert_rewrites, floats, rewritten
 
-from tensorkiln.compose import apply, elementwise, matmul, mean, normalize, reduce, reshape, sigmoid, softmax, sqrt
+from tensorkiln.compose import (
+    apply,
+    elementwise,
+    matmul,
+    mean,
+    normalize,
+    reduce,
+    reshape,
+    sigmoid,
+    softmax,
+    sqrt,
+    where,
+)
 from tensorkiln.ir.printer import format_graph
 from tensorkiln.ops.matmul import Attention
 from tensorkiln.passes.attention import ATTENTION
@@ -145,3 +157,29 @@ def test_attention_whose_mask_is_added_between_reshapes():
     assert_rewrites(
         ATTENTION, function, expected, floats(6, 3, 4), floats(6, 4, 5), floats(6, 5, 2), floats(2, 1, 3, 5)
     )
+
+
+def test_attention_takes_its_biases_and_masks_in_order():
+    def function(q, k, v, bias, other, mask):
+        return matmul(softmax(where(mask, -9.0, matmul(q, k) + bias) + other, -1), v)
+
+    def expected(q, k, v, bias, other, mask):
+        return apply(Attention(1.0, fill=-9.0), q, k, v, bias, mask, other)
+
+    assert_rewrites(ATTENTION, function, expected, *HEADS, floats(2, 1, 5), floats(2, 3, 5) > 0)
+
+
+def test_masks_with_different_fills_are_no_attention():
+    def function(q, k, v, one, other):
+        return matmul(softmax(where(one, -9.0, where(other, -1.0, matmul(q, k))), -1), v)
+
+    assert_keeps(ATTENTION, function, *HEADS[:3], floats(1, 3, 5) > 0, floats(2, 3, 5) > 0)
+
+
+@pytest.mark.parametrize(("scale", "is_rewritten"), [((1, 2, 1), True), ((1, 1, 1), True), ((1, 2, 60), False)])
+def test_a_group_norm_needs_no_reshape_of_the_image(scale, is_rewritten):
+    def function(x, scale, bias):
+        return reshape(normalize(reshape(x, (x.shape[0], 2, 60)), [2], 0.5) * scale + bias, x.shape)
+
+    operands = opened(floats(3, 6, 4, 5) + 3, 0), constant(floats(*scale)), constant(floats(1, 2, 1, seed=1))
+    assert ("Normalize" not in format_graph(rewritten(PATTERNS, function, *operands))) == is_rewritten

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from tensorkiln.ir.narrow_types import BFLOAT16
 from tensorkiln.ir.operator import Operator, Requirements
 from tensorkiln.ir.symbols import Size
 from tensorkiln.ir.types import (
+    BOOL,
     FLOAT32,
     FLOAT64,
     INT8,
@@ -68,22 +70,29 @@ class MatMul(Operator):
 
 @dataclass(frozen=True)
 class Attention(Operator):
-    """`softmax(scale * queries @ keys + bias) @ values`. Keys are [..., depth, positions]; the bias is optional."""
+    """`softmax(scale * queries @ keys) @ values`, where keys are [..., depth, positions].
+
+    Further inputs adjust the scores in order: a float one is added, and where a boolean one is true they become `fill`.
+    """
 
     scale: float
     zeroes_invalid_rows: bool = False
     """A row whose softmax is NaN, as when every position is masked, gives zeros."""
+    fill: float = -math.inf
 
     def infer(self, inputs: Sequence[TensorType], require: Requirements) -> list[TensorType]:
-        queries, keys, values, *bias = inputs
-        require.same_dtype(*inputs)
+        queries, keys, values, *terms = inputs
+        require.same_dtype(queries, keys, values, *(term for term in terms if term.dtype != BOOL))
         [scores] = MatMul().infer([queries, keys], require)
-        shape = broadcast_shape([scores.shape, *(term.shape for term in bias)], require)
+        shape = broadcast_shape([scores.shape, *(term.shape for term in terms)], require)
         return MatMul().infer([scores.with_shape(shape), values], require)
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
-        queries, keys, values, *bias = inputs
-        weights = softmax(sum(bias, queries @ keys * self.scale), -1)
+        queries, keys, values, *terms = inputs
+        scores = queries @ keys * self.scale
+        for term in terms:
+            scores = np.where(term, self.fill, scores) if term.dtype == BOOL else scores + term
+        weights = softmax(scores, -1)
         return [(np.where(np.isnan(weights), 0, weights) if self.zeroes_invalid_rows else weights) @ values]
 
     def multiply_adds(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Size:

@@ -1,6 +1,7 @@
 """Recognises attention, in the forms that exporters write it."""
 
 import math
+from collections.abc import Iterator
 
 from tensorkiln import compose
 from tensorkiln.ir import symbols
@@ -12,6 +13,8 @@ from tensorkiln.ops.movement import Reshape
 from tensorkiln.ops.reduction import Softmax
 from tensorkiln.passes.driver import RulePass, absorbed, absorbed_call, produced, result, rule, scalar
 from tensorkiln.passes.matching import unscaled
+
+_MOST_TERMS = 3
 
 
 def _without_nan(x: Value) -> Value | None:
@@ -38,22 +41,39 @@ def _regrouped(x: Value, before: Shape, after: Shape) -> Value | None:
     return compose.apply(Reshape((*leading, *x.shape[-2:])), x)
 
 
+def _readings(x: Value, depth: int) -> Iterator[tuple[Value, list[tuple[Value, Value]], float | None]]:
+    """Each way to see x as adjusted scores: (the scores, each term with the sum that it enters, the masks' fill)."""
+    yield x, [], None
+    x = _same_matrices(x)
+    steps: list[tuple[Value, Value, float | None]] = []
+    if addends := absorbed_call(x, "add"):
+        steps = [(rest, term, None) for rest, term in (addends, addends[::-1])]
+    elif choice := absorbed_call(x, "where"):
+        condition, chosen, other = choice
+        if scalar(chosen) is not None:
+            steps = [(other, condition, scalar(chosen))]
+        elif scalar(other) is not None:
+            steps = [(chosen, ~condition, scalar(other))]
+    for rest, term, fill in steps if depth else ():
+        if [size == 1 for size in rest.shape] == [size == 1 for size in x.shape]:
+            for scores, terms, earlier in _readings(rest, depth - 1):
+                if fill is None or earlier in (None, fill):
+                    yield scores, [*terms, (term, x)], earlier if fill is None else fill
+
+
 @rule(MatMul)
 def attention(operator: MatMul, weights: Value, values: Value) -> Value | None:
-    """softmax(queries @ keys * scale + bias) @ values."""
+    """softmax(queries @ keys * scale) @ values, with biases and masks on the scores."""
     guarded = _without_nan(weights)
     softmax = guarded or _same_matrices(weights)
     found = absorbed(softmax, Softmax, users=2 if guarded else 1)
     if not found or found[0] != Softmax(softmax.rank - 1) or values.dtype != FLOAT32:
         return None
     logits = _same_matrices(found[1][0])
-    terms = absorbed_call(logits, "add")
-    for scaled, *bias in (terms, terms[::-1]) if terms else [(logits,)]:
+    for scaled, terms, fill in _readings(logits, _MOST_TERMS):
         unshaped, scale = unscaled(scaled)
         scores = _same_matrices(unshaped)
-        if not (product := absorbed(scores, MatMul)) or [n == 1 for n in unshaped.shape] != [
-            n == 1 for n in logits.shape
-        ]:
+        if not (product := absorbed(scores, MatMul)):
             continue
         (queries, query_scale), (keys, key_scale) = map(unscaled, product[1])
         scale *= query_scale * key_scale
@@ -62,11 +82,11 @@ def attention(operator: MatMul, weights: Value, values: Value) -> Value | None:
         batch = logits.shape[:-2]
         if weights.shape[:-2] != batch and weights.shape[:-2] != result().shape[:-2]:
             continue
-        sources = ((queries, scores), (keys, scores), (values, weights))
+        terms = [(term, matrix) for term, matrix in terms if term.constant is None or term.constant.any()]
+        sources = ((queries, scores), (keys, scores), (values, weights), *terms)
         operands = [operand for x, matrix in sources if (operand := _regrouped(x, matrix.shape[:-2], batch))]
-        if len(operands) == 3:
-            bias = [term for term in bias if term.constant is None or term.constant.any()]
-            attended = compose.apply(Attention(scale, zeroes_invalid_rows=bool(guarded)), *operands, *bias)
+        if len(operands) == len(sources):
+            attended = compose.apply(Attention(scale, bool(guarded), -math.inf if fill is None else fill), *operands)
             return compose.apply(Reshape(result().shape), attended) if weights.shape[:-2] != batch else attended
     return None
 

@@ -7,8 +7,9 @@ from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.types import FLOAT32, is_float
 from tensorkiln.ops.elementwise import Elementwise
+from tensorkiln.ops.movement import Expand, Reshape
 from tensorkiln.ops.reduction import Normalize, Reduce
-from tensorkiln.passes.driver import RulePass, absorbed, absorbed_call, rule, scalar
+from tensorkiln.passes.driver import RulePass, absorbed, absorbed_call, produced, rule, scalar
 from tensorkiln.passes.matching import unscaled, with_scalar
 
 _CONSTANT_TOLERANCE = 2e-7  # a constant such as sqrt(2), rounded to float32
@@ -53,6 +54,45 @@ def layer_norm(operator: Normalize, deviation: Value) -> Value | None:
     return compose.apply(Normalize(operator.axes, operator.epsilon), operands[0])
 
 
+@rule(Reshape)
+def group_norm(operator: Reshape, grouped: Value) -> Value | None:
+    """A norm between reshapes into groups of channels and back, rewritten so that the channels may be stored last."""
+    affine = []
+    for function in ("add", "multiply"):
+        if (operands := absorbed_call(grouped, function)) and operands[1].constant is not None:
+            grouped = operands[0]
+            affine.append((function, operands[1]))
+    norm = absorbed(grouped, Normalize)
+    if not norm or not norm[0].centred or norm[0].axes != tuple(range(2, grouped.rank)):
+        return None
+    if not (found := produced(norm[1][0], Reshape)) or (x := found[1][0]).shape != operator.shape:
+        return None
+    if min(x.rank, grouped.rank) < 3 or x.shape[0] != grouped.shape[0]:
+        return None
+    channels, groups, ones = x.shape[1], grouped.shape[1], (1,) * (x.rank - 2)
+    if not isinstance(channels, int) or not isinstance(groups, int) or not groups or channels % groups:
+        return None
+    if any(symbols.product(term.shape[2:]) != 1 for _, term in affine):
+        return None
+    split = (groups, channels // groups)
+
+    def by_channel(by_group: Value) -> Value:
+        by_group = compose.apply(Reshape((*by_group.shape[:2], 1)), by_group)
+        repeated = compose.apply(Expand((by_group.shape[0], *split)), by_group)
+        return compose.apply(Reshape((by_group.shape[0], channels, *ones)), repeated)
+
+    def group_mean(y: Value) -> Value:
+        means = compose.apply(Reshape((x.shape[0], *split)), compose.mean(y, range(2, x.rank)))
+        return compose.mean(means, [2])
+
+    mean = by_channel(group_mean(x))
+    deviation = x - mean  # built anew below, so that both are fused and neither is stored
+    normal = (x - mean) * by_channel(1 / compose.sqrt(group_mean(deviation * deviation) + norm[0].epsilon))
+    for function, term in reversed(affine):
+        normal = compose.elementwise(function, normal, by_channel(term))
+    return normal
+
+
 @rule(Elementwise)
 def gelu(operator: Elementwise, *operands: Value) -> Value | None:
     """x * 0.5 * (1 + erf(x / sqrt(2))), with the factors in any order."""
@@ -87,4 +127,4 @@ def silu(operator: Elementwise, *operands: Value) -> Value | None:
     return None
 
 
-PATTERNS = RulePass("patterns", [root_mean_square_norm, layer_norm, gelu, merge_halving, silu])
+PATTERNS = RulePass("patterns", [root_mean_square_norm, layer_norm, group_norm, gelu, merge_halving, silu])

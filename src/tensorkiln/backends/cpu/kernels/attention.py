@@ -22,7 +22,7 @@ from tensorkiln.backends.numbers import Number
 from tensorkiln.backends.views import View
 from tensorkiln.ir import symbols
 from tensorkiln.ir.operator import integers
-from tensorkiln.ir.types import FLOAT32
+from tensorkiln.ir.types import BOOL, FLOAT32
 from tensorkiln.ops.matmul import Attention
 
 _KEY_BLOCK, _TALLEST_TILE = 96, 8
@@ -31,15 +31,13 @@ _KEY_BLOCK, _TALLEST_TILE = 96, 8
 @lowers(Attention)
 def attention(lowering: Lowering, job: Job) -> None:
     *batch, length, _ = shape = job.output.shape
-    queries, keys, values, *bias = map(lowering.view, job.inputs)
+    queries, keys, values, *adjustments = map(lowering.view, job.inputs)
     queries, rank = lowering.rows(queries), len(shape)
     positions = keys.shape[-1]
     queries, keys, values = (view.broadcast((*batch, *view.shape[-2:])) for view in (queries, keys, values))
-    terms = None
-    if bias:  # lanes run along the queries
-        swap = [*range(rank - 2), rank - 1, rank - 2]
-        terms = bias[0].transposed(swap)
-        terms = (terms if terms.strides[-1] == 0 else lowering.rows(terms)).broadcast((*batch, positions, length))
+    terms = [view.transposed([*range(rank - 2), rank - 1, rank - 2]) for view in adjustments]  # a query in each lane
+    terms = [(view if view.strides[-1] == 0 else lowering.rows(view)) for view in terms]
+    terms = [view.broadcast((*batch, positions, length)) for view in terms]
     # The heads' results are stored side by side, which is how the next layer usually wants them.
     order = [*range(rank - 3), rank - 2, rank - 3, rank - 1] if rank > 3 else None
     output = lowering.views[job.output] = lowering.temporary(FLOAT32, shape, order)
@@ -56,7 +54,7 @@ class _Attention:
     queries: View
     keys: View
     values: View
-    bias: View | None
+    terms: Sequence[View]
     output: View
 
     def __post_init__(self) -> None:
@@ -164,9 +162,15 @@ class _Attention:
                     vectors.store(address, average)
 
     def _score(self, product: Number, position: Sequence[Index], place: int, count: Index) -> Number:
-        if not self.bias:
-            return product if self.operator.scale == 1 else product * self.operator.scale
-        bias = self.kernel.tensor(self.bias)
-        pointer = bias.at(*position) + place * self.lanes * bias.strides[-1]
-        mask = None if bias.strides[-1] == 0 else self.vectors.first(count - place * self.lanes)
-        return product.multiply_add(self.operator.scale, self.vectors.load(pointer, mask, bias.strides[-1]))
+        score, scale = product, self.operator.scale
+        for view in self.terms:
+            term = self.kernel.tensor(view)
+            pointer = term.at(*position) + place * self.lanes * term.strides[-1]
+            mask = None if term.strides[-1] == 0 else self.vectors.first(count - place * self.lanes)
+            number = self.vectors.load(pointer, mask, term.strides[-1])
+            if view.dtype == BOOL:
+                score = number.select(self.operator.fill, score if scale == 1 else score * scale)
+            else:
+                score = score + number if scale == 1 else score.multiply_add(scale, number)
+            scale = 1
+        return score if scale == 1 else score * scale
