@@ -24,6 +24,7 @@ from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Graph, Node, Value
 from tensorkiln.ir.types import TensorType
 from tensorkiln.passes.attention import ATTENTION
+from tensorkiln.passes.captures import InlineConstantCaptures
 from tensorkiln.passes.decompose import DECOMPOSE
 from tensorkiln.passes.deduplicate import Deduplicate
 from tensorkiln.passes.driver import Pass
@@ -62,6 +63,7 @@ def passes_for(target: Target, precision: str) -> Sequence[Pass]:
         *signing,
         DEQUANTIZE,
         replace(SIMPLIFY, name="simplify-integer"),
+        InlineConstantCaptures(),
         WEIGHTS,
         DECOMPOSE,
         replace(SIMPLIFY, name="simplify-decomposed"),
