@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
-from support.onnx_models import BACKENDS, assert_same
+from support.onnx_models import BACKENDS, assert_same, make_model
 from support.rewrites import floats
 
 import tensorkiln
@@ -76,3 +76,13 @@ def test_the_variant_used_longest_ago_is_dropped(backend, compiled):
     assert len(compiled) == 9
     check_difference(model, (2, 2), (1,))
     assert len(compiled) == 10
+
+
+def test_dividing_by_the_last_row_builds_one_variant(backend, compiled):
+    nodes = [helper.make_node("Slice", ["x", "start", "end"], ["last"]), helper.make_node("Div", ["x", "last"], ["z"])]
+    data = make_model(nodes, {"x": floats(3, 4)}, ["z"], {"start": [-1], "end": [2**63 - 1]}, open_axes={"x": "all"})
+    model = tensorkiln.load(data, backend=backend)
+    for x in (floats(3, 4), floats(1, 2), floats(70, 1)):
+        assert_same(model.run({"x": x})["z"], x / x[-1:])
+    assert len(compiled) == 1
+    assert model.run({"x": floats(0, 2)})["z"].shape == (0, 2)

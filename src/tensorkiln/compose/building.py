@@ -14,6 +14,7 @@ from tensorkiln.errors import InputError, ModelError
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Graph, Node, Operand, Origin, Value, active_builder
 from tensorkiln.ir.interpreter import evaluate
+from tensorkiln.ir.layout import stays_one
 from tensorkiln.ir.operator import Operator, Requirements, integers
 from tensorkiln.ir.symbols import Expression, Shape, Size, Symbol
 from tensorkiln.ir.types import BOOL, FLOAT32, INT64, Array, DType, TensorType, Type
@@ -210,6 +211,14 @@ class Builder(Requirements):
             return right
         same, left_is_one, right_is_one = symbols.equal(left, right), symbols.equal(left, 1), symbols.equal(right, 1)
         if not self.loop_indices or self.holds(same):
+            for size, other, is_one in ((left, right, left_is_one), (right, left, right_is_one)):
+                if (
+                    not self.holds(same)
+                    and stays_one(size)
+                    and not stays_one(other)
+                    and self.decide(is_one, likely=True)
+                ):
+                    return other
             if self.decide(same, likely=True):
                 return self.equal(left, right, "the sizes")
             if self.decide(left_is_one, likely=True):

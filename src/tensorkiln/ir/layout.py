@@ -6,6 +6,7 @@ from tensorkiln.ir import symbols
 from tensorkiln.ir.symbols import Shape, Size
 
 TYPICAL_EXTENT = 64
+_LARGE_EXTENT = 4096
 
 
 def estimate(size: Size) -> int:
@@ -14,6 +15,12 @@ def estimate(size: Size) -> int:
         return size
     typical = {symbol: symbol.typical or min(TYPICAL_EXTENT, symbol.upper) for symbol in symbols.symbols_in([size])}
     return max(symbols.evaluate(size, typical), 1)
+
+
+def stays_one(size: Size) -> bool:
+    """Whether the size is 1 even for large inputs, as that of `x[-1:]` is. It may be otherwise for small ones."""
+    large = {symbol: min(_LARGE_EXTENT, symbol.upper) for symbol in symbols.symbols_in([size])}
+    return symbols.evaluate(size, large) == 1
 
 
 def is_predictable(size: Size) -> bool:
