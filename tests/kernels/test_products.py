@@ -157,3 +157,13 @@ def test_few_rows_times_a_transposed_matrix(target, rows):
     Comparison(
         [Case(function, left, right, depth=37), Case(function, opened(left), opened(right, 1), depth=37)], target
     ).check()
+
+
+def test_rows_of_a_transposed_batch_are_gathered_into_one_matrix():
+    def function(x, weights):
+        return compose.matmul(compose.transpose(x, (1, 0, 2)), weights)
+
+    x, weights = (random_array(np.random.default_rng(0), shape) for shape in ((2, 9, 20), (20, 33)))
+    comparison = assert_like_reference(function, opened(x, 0, 1), constant(weights), depth=20)
+    assert [launch.title for launch in comparison.compiled.compiled.launches] == ["copy", "matmul"]
+    comparison.check(x[:1])

@@ -69,3 +69,9 @@ def test_a_function_goes_before_a_reshape_where_its_operands_allow():
 
     assert_rewrites(LAYOUT, function, expected, floats(6, 4), floats(1, 1, 4))
     assert_keeps(LAYOUT, function, floats(6, 4), floats(1, 3, 4))
+
+
+def test_an_output_that_extends_an_input_keeps_its_order():
+    assert_keeps(
+        LAYOUT, lambda past, new: compose.concat([past, transpose(new, (1, 0))], 1), floats(3, 4), floats(4, 3)
+    )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tensorkiln import compose
 from tensorkiln.ir import symbols
-from tensorkiln.ir.graph import Value
+from tensorkiln.ir.graph import Return, Value
 from tensorkiln.ir.layout import estimate, inverse, reshape_groups
 from tensorkiln.ir.symbols import Shape
 from tensorkiln.ops.elementwise import Pointwise
@@ -38,9 +38,19 @@ def _largest(values: Sequence[Value]) -> list[Value]:
     return [value for value, count in zip(values, counts, strict=True) if count == max(counts)]
 
 
+def _is_input(x: Value) -> bool:
+    return not x.producer and x.constant is None
+
+
+def _is_output(x: Value) -> bool:
+    return any(isinstance(user.operator, Return) for user in x.users)
+
+
 @rule(Pointwise, Concat)
 def transpose_after_combining(operator: Pointwise | Concat, *operands: Value) -> Value | None:
-    """The order of the largest operand wins."""
+    """The order of the largest operand wins. An output that extends an input, as cached keys do, is built in place."""
+    if isinstance(operator, Concat) and _is_output(result()) and any(map(_is_input, operands)):
+        return None
     found = next(filter(None, map(_source, _largest(operands))), None)
     if not found:
         return None

@@ -23,7 +23,7 @@ from tensorkiln.backends.cpu.target import Target
 from tensorkiln.backends.views import View
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Node, Value
-from tensorkiln.ir.layout import estimate
+from tensorkiln.ir.layout import TYPICAL_EXTENT, estimate
 from tensorkiln.ir.narrow_types import BFLOAT16
 from tensorkiln.ir.operator import Requirements, integers
 from tensorkiln.ir.symbols import Shape, Size
@@ -50,12 +50,21 @@ def gains_from_bfloat16(target: Target, node: Node) -> bool:
     return True
 
 
+def _has_swapped_rows(left: View) -> bool:
+    """As a batch-first sequence has when seen time-first. Without a copy, a tile gets only one step's few rows."""
+    if left.rank < 3 or 1 in left.shape[-3:-1] or estimate(left.shape[-2]) > TYPICAL_EXTENT:
+        return False
+    return 0 < estimate(left.strides[-3]) < estimate(left.strides[-2])
+
+
 @lowers(MatMul, when=_is_native, epilogue=True)
 def matmul(lowering: Lowering, job: Job) -> None:
     left, right = job.inputs
     depth, dot = right.shape[-2], _dot(lowering, job)
     after = (*(0,) * (left.rank - 1), -depth % dot.group if dot else 0)
     source, epilogue = _left_operand(lowering, left, dot, (0,) * left.rank, after, 0), Epilogue.of(lowering, job)
+    if not dot and symbols.product(right.shape[:-2]) == 1 and _has_swapped_rows(source):
+        source = lowering.dense(source)
     source = source.broadcast((*epilogue.output.shape[:-1], depth))
     matrices = lowering.view(right) if right.constant is None else right.constant
     dtype = product_dtype(left.tensor, right.tensor, Requirements())
