@@ -11,10 +11,10 @@ import weakref
 from pathlib import Path
 
 from tensorkiln.errors import ModelError
+from tensorkiln.storage.container import chunks, release_pages
 
 Location = str | os.PathLike[str] | bytes | bytearray | memoryview
 MANIFEST = "metadata/MANIFEST"
-_HASHED_AT_ONCE = 1 << 25
 _HUB_SCHEME = "hf://"
 _GIT_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
@@ -84,9 +84,8 @@ class Source:
         """Of the model's own bytes, or of a file beside it."""
         if relative not in self._digests:
             data, digest = self.data if relative is None else self.beside(relative), hashlib.sha256()
-            for start in range(0, len(data), _HASHED_AT_ONCE):
-                digest.update(data[start : start + _HASHED_AT_ONCE])
-                self.release_pages()
+            for chunk in chunks(data):
+                digest.update(chunk)
             self._digests[relative] = digest.hexdigest()
         return self._digests[relative]
 
@@ -101,9 +100,8 @@ class Source:
                 raise ModelError(f"{file.path} was written to after the model was loaded: load it again")
 
     def release_pages(self) -> None:
-        if hasattr(mmap, "MADV_DONTNEED"):
-            for file in self._files.values():
-                file.pages.madvise(mmap.MADV_DONTNEED)
+        for file in self._files.values():
+            release_pages(memoryview(file.pages))
 
 
 def locate(name: str) -> Path:

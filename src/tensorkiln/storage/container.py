@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
+import mmap
 import os
 import secrets
 import struct
@@ -86,6 +88,23 @@ def is_container(data: memoryview) -> bool:
     return zlib.crc32(restored).to_bytes(4, "little") == data[_FIELDS.size : _HEADER_BYTES]
 
 
+def release_pages(data: memoryview) -> None:
+    """If the bytes are a mapped file, only the pages that are read from now on will be resident."""
+    if isinstance(data.obj, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        data.obj.madvise(mmap.MADV_DONTNEED)
+
+
+def chunks(data: memoryview) -> Iterator[memoryview]:
+    """For reading a file through without ever having all of it in memory."""
+    for start in range(0, len(data), _CHUNK_BYTES):
+        yield data[start : start + _CHUNK_BYTES]
+        release_pages(data)
+
+
+def _body_checksum(data: memoryview) -> int:
+    return functools.reduce(lambda checksum, chunk: zlib.crc32(chunk, checksum), chunks(data[_HEADER_BYTES:]), 0)
+
+
 class Container:
     """Checks the whole file. Blocks and arrays are views of `data`."""
 
@@ -105,7 +124,7 @@ class Container:
             )
         if len(data) < length:
             raise ModelError(f"{name} is cut short: it has {len(data)} of its {length} bytes")
-        if len(data) > length or zlib.crc32(data[_HEADER_BYTES:]) != checksum:
+        if len(data) > length or _body_checksum(data) != checksum:
             raise ModelError(f"{name} has been altered: its content does not match its checksum")
         with self.decoding():
             self.index: dict[str, Any] = dict(json.loads(bytes(data[start:])))

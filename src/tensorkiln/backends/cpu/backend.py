@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkiln.backends.cpu.compiled import Compiled
 from tensorkiln.backends.cpu.executable import CpuExecutable
 from tensorkiln.backends.cpu.linker import LLVM_VERSION, triple_of
-from tensorkiln.backends.cpu.pages import trim_heap
+from tensorkiln.backends.cpu.pages import release_compiler_memory
 from tensorkiln.backends.cpu.pool import MOST_THREADS
 from tensorkiln.backends.cpu.target import Target, available_cpus, choose_target, host_features
 from tensorkiln.ir.graph import Graph
@@ -44,9 +44,7 @@ class CpuBackend:
         return passes_for(self.target, self.precision)
 
     def compile(self, graph: Graph, release_source: Callable[[], None] = lambda: None) -> CpuExecutable:
-        executable = self.load(self.build(graph, release_source))
-        trim_heap()
-        return executable
+        return self.load(self.build(graph, release_source))
 
     def build(self, graph: Graph, release_source: Callable[[], None] = lambda: None) -> Compiled:
         for each in self.passes:
@@ -60,7 +58,9 @@ class CpuBackend:
         return generate(graph, self.target, self.threads, release_source, timed=self.timed)
 
     def load(self, compiled: Compiled) -> CpuExecutable:
-        return CpuExecutable(compiled, self.threads)
+        executable = CpuExecutable(compiled, self.threads)
+        release_compiler_memory()
+        return executable
 
     def needs(self) -> dict[str, Any]:
         """What code from this backend asks of the one that loads it."""

@@ -6,7 +6,9 @@ import contextlib
 import ctypes
 import math
 import mmap
+import re
 import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -30,10 +32,20 @@ def allocate_pages(size: int) -> Array:
     return block[start : start + size]
 
 
-def trim_heap() -> None:
-    """glibc would keep what the compiler has freed."""
-    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+def release_compiler_memory() -> None:
+    """glibc would keep what the compiler has freed, and some 50 MB of LLVM's code would stay resident.
+
+    Code is never written to, so dropping its pages only means that the next compilation maps them again.
+    """
+    if sys.platform != "linux":
+        return
+    library = ctypes.CDLL(None)
+    if hasattr(library, "malloc_trim"):
         library.malloc_trim(0)
+    with contextlib.suppress(OSError):
+        for ends in re.findall(rb"(?m)^(\w+)-(\w+) r-xp .*/libllvmlite\.so$", Path("/proc/self/maps").read_bytes()):
+            start, end = (int(address, 16) for address in ends)
+            library.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 def array_at(address: int, dtype: DType, shape: tuple[int, ...]) -> Array:
