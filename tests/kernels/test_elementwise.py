@@ -129,7 +129,9 @@ def test_quantising_and_dequantising(target):
 
 
 @each_target
-@pytest.mark.parametrize("name", ["exp", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos"])
+@pytest.mark.parametrize(
+    "name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos", "asin", "acos", "atan"]
+)
 def test_polynomials_are_within_a_few_units(name, target):
     every_scale = np.arange(0x0080_0000, 0x7F80_0000, 20_011, dtype=np.uint32).view(np.float32)
     near_zeros = np.arange(11_000) * (np.pi / 2)

@@ -65,6 +65,8 @@ _LOG2_NORMAL_TAIL = _Polynomial(
 _LOG = _Polynomial(lambda f: (math.log1p(f) - f) / f**2, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 8)
 _TANH = _Polynomial(_odd_tail(math.tanh), 0, _TANH_SERIES_END**2, 4)
 _SIN = _Polynomial(_odd_tail(math.sin), 0, (math.pi / 2) ** 2 * 1.01, 4)
+_ATAN = _Polynomial(_odd_tail(math.atan), 0, 1, 8)
+_ASIN = _Polynomial(_odd_tail(math.asin), 0, 0.25, 5)
 _ERF = _Polynomial(lambda square: math.erf(math.sqrt(square)) / math.sqrt(square), 0, _ERF_SERIES_END**2, 6)
 _LOG_ERFC = _Polynomial(lambda t: math.log(math.erfc(t + _ERF_SERIES_END)), 0, _ERF_END - _ERF_SERIES_END, 8)
 
@@ -109,6 +111,15 @@ def exp(x: Number) -> Number:
     return exp_in_range(x.at_least(-110).at_most(90))
 
 
+def expm1(x: Number) -> Number:
+    """2^k (expm1(r) + 1 - 2^-k), which does not cancel near zero."""
+    bounded = x.at_least(-20).at_most(90)
+    exponent = x.machine.round(bounded * (1 / _LN2), "round")
+    rest = _reduced(bounded, exponent, _split(_LN2, 14, 2))
+    shifted = _EXP(rest).multiply_add(rest, 1 - x.machine.scale(x.like(1), -exponent))
+    return x.machine.copy_sign(x.machine.scale(shifted, exponent), x)
+
+
 def log(x: Number) -> Number:
     bits = x.bits_as(INT32)
     exponent = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
@@ -125,8 +136,8 @@ def log1p(x: Number) -> Number:
 
 
 def tanh(x: Number) -> Number:
-    magnitude, square = abs(x), x * x
-    small = (square * _TANH(square)).multiply_add(magnitude, magnitude)
+    magnitude = abs(x)
+    small = _odd_series(_TANH, magnitude)
     large = 1 - 2 / (exp_in_range(magnitude.at_most(10) * 2) + 1)
     return x.machine.copy_sign((magnitude < _TANH_SERIES_END).select(small, large), x)
 
@@ -137,12 +148,38 @@ def erf(x: Number) -> Number:
     return x.machine.copy_sign((magnitude < _ERF_SERIES_END).select(magnitude * _ERF(x * x), large), x)
 
 
+def _odd_series(tail: _Polynomial, x: Number) -> Number:
+    square = x * x
+    return (square * tail(square)).multiply_add(x, x)
+
+
+def atan(x: Number) -> Number:
+    is_steep = abs(x) > 1
+    angle = _odd_series(_ATAN, is_steep.select(1 / abs(x), abs(x)))
+    return x.machine.copy_sign(is_steep.select(math.pi / 2 - angle, angle), x)
+
+
+def _arcsine_parts(x: Number) -> tuple[Number, Number]:
+    """Whether |x| > 1/2, and there half of acos(|x|), elsewhere asin(|x|)."""
+    is_steep = abs(x) > 0.5
+    return is_steep, _odd_series(_ASIN, is_steep.select(x.machine.primitive("sqrt", (1 - abs(x)) * 0.5), abs(x)))
+
+
+def asin(x: Number) -> Number:
+    is_steep, angle = _arcsine_parts(x)
+    return x.machine.copy_sign(is_steep.select(math.pi / 2 - angle * 2, angle), x)
+
+
+def acos(x: Number) -> Number:
+    is_steep, angle = _arcsine_parts(x)
+    return is_steep.select((x < 0).select(math.pi - angle * 2, angle * 2), math.pi / 2 - x.machine.copy_sign(angle, x))
+
+
 def _sine_from(x: Number, phase: float, name: str) -> Number:
     """sin(x + phase * pi), from the nearest multiple of pi."""
     turns = x.machine.round(x.multiply_add(1 / math.pi, phase), "round")
     rest = _reduced(x, turns - phase if phase else turns, _PI)
-    square = rest * rest
-    sine = (square * _SIN(square)).multiply_add(rest, rest)
+    sine = _odd_series(_SIN, rest)
     odd = (turns + 1.5 * 2**23).bits_as(INT32) << 31
     usual = (sine.bits_as(INT32) ^ odd).bits_as(FLOAT32)
     return x.machine.patch(usual, abs(x) > _REDUCIBLE_ANGLE, lambda: x.machine.library(name, x))
