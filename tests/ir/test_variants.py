@@ -86,3 +86,15 @@ def test_dividing_by_the_last_row_builds_one_variant(backend, compiled):
         assert_same(model.run({"x": x})["z"], x / x[-1:])
     assert len(compiled) == 1
     assert model.run({"x": floats(0, 2)})["z"].shape == (0, 2)
+
+
+def test_known_sizes_stay_known_beside_one_that_is_computed(backend, compiled):
+    nodes = [
+        helper.make_node("Concat", ["known", "width"], ["shape"], axis=0),
+        helper.make_node("Reshape", ["x", "shape"], ["rows"]),
+        helper.make_node("Add", ["rows", "bias"], ["z"]),
+    ]
+    feeds, bias = {"x": floats(12), "width": np.array([4])}, floats(2, 3, 4)
+    model = tensorkiln.load(make_model(nodes, feeds, ["z"], {"known": [1, 3], "bias": bias}), backend=backend)
+    assert_same(model.run(feeds)["z"], feeds["x"].reshape(1, 3, 4) + bias)
+    assert len(compiled) == 1

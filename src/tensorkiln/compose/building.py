@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.compose.examples import Examples, NeedsExampleError
-from tensorkiln.compose.folding import elements_of, fold_sizes
+from tensorkiln.compose.folding import elements_of, fold_sizes, rearrangement_behind
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Graph, Node, Operand, Origin, Value, active_builder
@@ -152,6 +152,9 @@ class Builder(Requirements):
             return tuple(convert(value.constant, INT64).ravel().tolist())
         if (elements := elements_of(value)) is not None:
             return tuple(elements.ravel().tolist())
+        if node := rearrangement_behind(value):  # what is known of its parts stays known
+            parts = [np.array(self.sizes_of(x), object).reshape(integers(x.shape)) for x in node.inputs]
+            return tuple(np.asarray(node.operator.evaluate(parts)[0], object).ravel().tolist())
         if value not in self._read_sizes:
             bounds = (0, 1) if value.dtype == BOOL else (-symbols.LARGEST_EXTENT, symbols.LARGEST_EXTENT)
             if (count := self.fix(value.tensor.count)) > _MOST_SIZES_READ:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from tensorkiln.ir import symbols
-from tensorkiln.ir.graph import Value
+from tensorkiln.ir.graph import Node, Value
 from tensorkiln.ir.operator import Operator
 from tensorkiln.ir.symbols import Size
 from tensorkiln.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, TensorType, is_float
@@ -30,6 +30,16 @@ def elements_of(value: Value) -> Array | None:
     if is_float(array.dtype) and not ((np.abs(array) <= 2**24) & (array == np.rint(array))).all():
         return None
     return array.astype(INT64).astype(object)
+
+
+def rearrangement_behind(value: Value) -> Node | None:
+    """The value's producer, if it only moves the elements of small int64 tensors."""
+    if not (node := value.producer) or next(node.operator.sizes(), None) is not None:
+        return None
+    if not node.operator.moves_data or isinstance(node.operator, Gather):
+        return None
+    counts = [x.tensor.count if x.dtype == INT64 else None for x in (*node.inputs, value)]
+    return node if all(isinstance(count, int) and count <= MOST_ELEMENTS for count in counts) else None
 
 
 def _magnitude(size: Size) -> Size:
