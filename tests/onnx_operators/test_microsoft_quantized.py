@@ -248,3 +248,23 @@ def test_a_dynamically_quantised_network(tmp_path):
     quantization.quantize_dynamic(source, target, reduce_range=True, extra_options=options)
     assert {"DynamicQuantizeLSTM", "QAttention"} <= {item.op_type for item in onnx.load(target).graph.node}
     assert_like_onnxruntime(target.read_bytes(), feeds)
+
+
+@pytest.mark.parametrize(
+    ("bits", "zero_points"), [(4, None), (4, "packed"), (4, "float"), (8, None), (8, "packed"), (2, "packed")]
+)
+def test_weights_of_a_few_bits_in_blocks(bits, zero_points):
+    generator, depth, columns, blocks = np.random.default_rng(bits), 70, 5, 3
+    a, scales, offsets, bias = (
+        generator.standard_normal(shape, np.float32)
+        for shape in ((2, 3, depth), (columns, blocks), (columns, blocks), columns)
+    )
+    b, packed = (
+        generator.integers(256, size=shape, dtype=np.uint8)
+        for shape in ((columns, blocks, 4 * bits), (columns, -(-blocks * bits // 8)))
+    )
+    inputs = a, b, scales, {"packed": packed, "float": offsets}.get(zero_points), None, bias
+    attributes = {"K": depth, "N": columns, "bits": bits, "block_size": 32}
+    assert_like_onnxruntime(
+        *single_node("MatMulNBits", *inputs, domain="com.microsoft", open_axes=[0, 1], **attributes)
+    )
