@@ -5,7 +5,8 @@ The names exported here are the public interface. The subpackages, but for `comp
 
 from tensorkiln._loading import load
 from tensorkiln._model import Model, State
+from tensorkiln._quantize import quantize
 from tensorkiln.errors import Error, InputError, ModelError, UnsupportedError
 
-__all__ = ["Error", "InputError", "Model", "ModelError", "State", "UnsupportedError", "load"]
+__all__ = ["Error", "InputError", "Model", "ModelError", "State", "UnsupportedError", "load", "quantize"]
 __version__ = "0.1.0"

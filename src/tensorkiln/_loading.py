@@ -90,7 +90,11 @@ def choose_backend(
 def read_program(
     source: Location, shapes: Shapes | None = None, outputs: Sequence[str] | None = None, signature: str | None = None
 ) -> Program:
-    return _read(Source(source), *_wanted(shapes, outputs), signature)
+    return read_opened(Source(source), shapes, outputs, signature)
+
+
+def read_opened(source: Source, shapes: Shapes | None, outputs: Sequence[str] | None, signature: str | None) -> Program:
+    return _read(source, *_wanted(shapes, outputs), signature)
 
 
 def _wanted(

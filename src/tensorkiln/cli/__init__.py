@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import tensorkiln
-from tensorkiln.cli import bench, cache, convert, demo, export, inspect, profile, run
+from tensorkiln.cli import bench, cache, convert, demo, export, inspect, profile, quantize, run
 from tensorkiln.cli.options import with_model_options
 from tensorkiln.cli.terminal import show_error, show_warning
 
@@ -18,6 +18,7 @@ for _command in (run.run, inspect.inspect, bench.bench, profile.profile):
     app.command()(with_model_options(_command))
 app.command()(with_model_options(convert.convert, without=convert.UNSHARED))
 app.command()(with_model_options(export.export, without=export.UNSHARED))
+app.command()(with_model_options(quantize.quantize, without=quantize.UNSHARED))
 app.command()(cache.cache)
 app.command()(demo.demo)
 

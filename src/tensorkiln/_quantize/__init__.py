@@ -1,0 +1,61 @@
+"""Quantises a model. Private but for `quantize`; this module imports none of the others until that is called."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tensorkiln.formats.source import Location
+
+
+def quantize(
+    source: Location,
+    output: str | os.PathLike[str],
+    data: str | os.PathLike[str] | None = None,
+    *,
+    mode: str | None = None,
+    calibration: str | None = None,
+    percentile: float = 99.999,
+    bias_correction: bool = True,
+    block_size: int = 32,
+    max_error: float | None = None,
+    mean: float | Sequence[float] = 0.0,
+    scale: float | Sequence[float] | None = None,
+    channel_order: str = "rgb",
+    report: str | os.PathLike[str] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    outputs: Sequence[str] | None = None,
+    signature: str | None = None,
+    threads: int | None = None,
+    progress: Callable[[str, int, int], None] | None = None,
+) -> dict[str, Any]:
+    """Writes a quantised model as a .kiln file, and returns a report of its error, size and speed.
+
+    Args:
+        source: a float model, as for `load`, and likewise `shapes`, `outputs`, `signature` and `threads`.
+        data: a folder of .npz, .npy or image files, one sample in each.
+        mode: "int8" (the default with data) or "int16", which need data; "dynamic" (the default without),
+            "weights8", "weights4" or "float16".
+        calibration: "mse" (the default for int8), "minmax" (that for int16), "percentile" or "entropy".
+        percentile: of the values that each end of a range keeps, for calibration="percentile".
+        bias_correction: cancel the shift that rounding the weights gives each channel's mean.
+        block_size: how many weights share a scale in the modes "weights8" and "weights4".
+        max_error: leave the most sensitive layers in floats, until no output's relative L2 error is above this on
+            samples that are held out from calibration.
+        mean, scale: an image's pixels, from 0 to 255, become `(pixel - mean) * scale`. Each is one number, or one for
+            each channel. The scale is by default 1/255 for an input of floats.
+        channel_order: "rgb" or "bgr", as the model takes them.
+        report: also write the report here, as an HTML page.
+        progress: called with an activity, how much of it is done, and its total, which is 0 if unknown.
+    """
+    from tensorkiln._quantize.job import Job, Settings
+    from tensorkiln._quantize.samples import Pixels
+
+    mode = mode or ("dynamic" if data is None else "int8")
+    calibration = calibration or ("mse" if mode == "int8" else "minmax")
+    settings = Settings(data, mode, calibration, percentile, bias_correction, block_size, max_error, threads)
+    pixels = Pixels(mean, scale, channel_order)
+    return Job(settings, pixels, progress or (lambda *_: None)).run(
+        source, (shapes, outputs, signature), output, report
+    )

@@ -1,0 +1,60 @@
+"""Finds the layers to leave in floats, with one compiled model in which inputs switch each layer's quantisation."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+from tensorkiln._model import Model
+from tensorkiln._quantize.layers import Layer
+from tensorkiln._quantize.measuring import Difference, accumulate, answers, compare, worst
+from tensorkiln._quantize.rewriting import Recipe
+from tensorkiln._quantize.samples import Samples
+
+_TIGHTENING = 0.9
+_MOST_TIGHTENINGS = 4
+
+
+def sensitivities(recipe: Recipe, exact: Model, switched: Model, samples: Samples) -> dict[Layer, float]:
+    """The output's error when one layer alone is quantised."""
+    differences = {layer: [Difference() for _ in exact.outputs] for layer in recipe.layers}
+    for name, feeds in samples.stream("Ranking the layers"):
+        wanted = answers(exact, name, feeds)
+        for layer, own in differences.items():
+            accumulate(own, wanted, answers(switched, name, feeds | recipe.switches(set(recipe.layers) - {layer})))
+    return {layer: worst(own) for layer, own in differences.items()}
+
+
+def candidates(
+    recipe: Recipe,
+    models: tuple[Model, Model],
+    samples: Samples,
+    errors: Mapping[Layer, float],
+    costs: Mapping[Layer, int],
+    budget: float,
+) -> Iterator[set[Layer]]:
+    """Sets to keep, for the real model to confirm: each meets a tighter budget, and the last is every layer."""
+
+    def error_keeping(kept: Collection[Layer]) -> float:
+        return worst(compare(*models, samples, f"Trying {len(kept)} layers in floats", recipe.switches(kept)))
+
+    for attempt in range(_MOST_TIGHTENINGS):
+        yield _fewest(errors, costs, error_keeping, budget * _TIGHTENING**attempt)
+    yield set(recipe.layers)
+
+
+def _fewest(
+    errors: Mapping[Layer, float],
+    costs: Mapping[Layer, int],
+    error_keeping: Callable[[Collection[Layer]], float],
+    budget: float,
+) -> set[Layer]:
+    """Keeps those with most error for their cost, then gives back those that the budget has room for."""
+    order = sorted(errors, key=lambda layer: -(errors[layer] ** 2) / max(costs[layer], 1))
+    count = bisect.bisect_left(range(len(order)), True, key=lambda count: error_keeping(order[:count]) <= budget)
+    kept = set(order[:count])
+    error = error_keeping(kept)
+    for layer in sorted(order[:count], key=errors.__getitem__):
+        if error**2 + errors[layer] ** 2 <= budget**2 and (trial := error_keeping(kept - {layer})) <= budget:
+            kept, error = kept - {layer}, trial
+    return kept

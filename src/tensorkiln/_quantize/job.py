@@ -1,0 +1,235 @@
+"""One quantisation, from the source to the files and the report."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorkiln._loading import check_code_options, read_opened
+from tensorkiln._model import Model
+from tensorkiln._quantize import budget, measuring
+from tensorkiln._quantize.calibration import METHODS, Calibration, calibrate
+from tensorkiln._quantize.layers import Layer, exposing, find_layers, form_of, quantized_node
+from tensorkiln._quantize.measuring import Difference, answers, compare, worst
+from tensorkiln._quantize.page import render_page
+from tensorkiln._quantize.rewriting import ACTIVATION_TYPES, MODES, Recipe
+from tensorkiln._quantize.samples import Pixels, Progress, Samples, list_samples
+from tensorkiln._saving import save_program
+from tensorkiln.backends import Backend
+from tensorkiln.backends.cpu.backend import CpuBackend
+from tensorkiln.backends.cpu.profiling import Profiler
+from tensorkiln.errors import Error, InputError, ModelError, UnsupportedError
+from tensorkiln.formats.source import Location, Source, locate
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.program import Program
+from tensorkiln.ir.types import Array
+
+FileName = str | os.PathLike[str]
+
+_HELD_OUT_ONE_IN = 4
+_MOST_MEASURED, _MOST_TRACED, _MOST_RANKED = 64, 8, 3
+_SLOWER = 1.05  # beyond the noise of the timing
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: FileName | None
+    mode: str
+    calibration: str
+    percentile: float
+    bias_correction: bool
+    block_size: int
+    max_error: float | None
+    threads: int | None
+
+    def check(self, pixels: Pixels) -> None:
+        check_code_options(self.threads, "f32")
+        choices = {
+            "mode": (self.mode, MODES),
+            "calibration": (self.calibration, METHODS),
+            "channel_order": (pixels.channel_order, ("rgb", "bgr")),
+        }
+        for name, (given, known) in choices.items():
+            if given not in known:
+                raise UnsupportedError(f"{name}={given!r}: it must be one of {', '.join(known)}")
+        if self.mode == "int16" and self.calibration in ("mse", "entropy"):
+            raise UnsupportedError(f"calibration={self.calibration!r} is for 8 bits: use minmax or percentile")
+        if not 50 < self.percentile <= 100:
+            raise UnsupportedError(f"percentile={self.percentile!r}: it must be above 50 and at most 100")
+        if not isinstance(self.block_size, int) or self.block_size < 2:
+            raise UnsupportedError(f"block_size={self.block_size!r}: it must be an integer of at least 2")
+        if self.max_error is not None and not 0 < self.max_error < np.inf:
+            raise UnsupportedError(f"max_error={self.max_error!r}: it must be a positive number, such as 0.02")
+        if self.data is None and (self.mode in ACTIVATION_TYPES or self.max_error is not None):
+            needy = f"mode={self.mode!r}" if self.mode in ACTIVATION_TYPES else "max_error"
+            raise InputError(f"{needy} needs data: a folder of samples")
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    kept: set[Layer]
+    program: Program
+    results: Sequence[Value]
+    model: Model
+    differences: Sequence[Difference]
+
+
+class Job:
+    def __init__(self, settings: Settings, pixels: Pixels, progress: Progress) -> None:
+        settings.check(pixels)
+        self._settings, self._pixels, self._progress = settings, pixels, progress
+
+    def run(self, location: Location, wanted: Sequence[Any], output: FileName, page: FileName | None) -> dict[str, Any]:
+        source = Source(location)
+        program = read_opened(source, *wanted)
+        own = [locate(source.name)] if isinstance(location, str | os.PathLike) else []
+        own += [path.parent / name for path in own for name in source.names_beside]
+        destinations = [_destination(output, own, (".kiln",))]
+        if page is not None:
+            destinations.append(_destination(page, [*own, *destinations], (".html", ".htm")))
+        if node := quantized_node(program):
+            raise ModelError(
+                f"{source.name} is already quantised, as its {node.describe()} shows: give the float model"
+            )
+        if not (layers := find_layers(program)):
+            raise UnsupportedError(f"{source.name} has no convolution, product or table with weights in its main graph")
+        quantized, measured = self._quantize(program, layers)
+        before = len(source.data) + sum(len(source.beside(name)) for name in list(source.names_beside))
+        self._progress(f"Writing {os.fsdecode(output)}", 0, 0)
+        try:
+            with ExitStack() as stack:
+                folders = (tempfile.TemporaryDirectory(dir=path.parent, prefix=".tensorkiln-") for path in destinations)
+                drafts = [Path(stack.enter_context(folder), "draft") for folder in folders]
+                save_program(quantized, drafts[0])
+                sizes = {"before": before, "after": drafts[0].stat().st_size}
+                report = {"source": source.name, "output": os.fsdecode(output), "bytes": sizes, **measured}
+                for draft in drafts[1:]:
+                    draft.write_text(render_page(report), "utf-8", "backslashreplace")
+                for draft, destination in zip(drafts, destinations, strict=True):
+                    draft.replace(destination)
+        except OSError as error:
+            raise Error(f"cannot write {' and '.join(map(str, destinations))}: {error.strerror}") from None
+        for message in report["warnings"]:
+            warnings.warn(message, stacklevel=3)
+        return report
+
+    def _compile(self, program: Program, what: str, backend: Backend | None = None) -> Model:
+        self._progress(f"Compiling {what}", 0, 0)
+        return Model(lambda: program, backend or CpuBackend(None, self._settings.threads))
+
+    def _samples(self, program: Program) -> tuple[Samples, Samples]:
+        """(those to calibrate on, those to measure on), all read once so that a bad one stops the work early."""
+        data = self._settings.data
+        samples = Samples(program.inputs, [] if data is None else list_samples(data), self._pixels, self._progress)
+        for _ in samples.stream("Checking the samples"):
+            pass
+        if data is None or self._settings.max_error is None:
+            return samples, samples.spread(_MOST_MEASURED)
+        if len(samples) < 2:
+            raise InputError(f"{os.fsdecode(data)} holds one sample: max_error needs another, to hold out")
+        held_out = samples.spread(min(max(len(samples) // _HELD_OUT_ONE_IN, 1), _MOST_MEASURED))
+        return samples.without(held_out), held_out
+
+    def _quantize(self, program: Program, layers: Sequence[Layer]) -> tuple[Program, dict[str, Any]]:
+        settings = self._settings
+        training, testing = self._samples(program)
+        is_static = settings.mode in ACTIVATION_TYPES
+        calibrated = [layer for layer in layers if is_static and layer.form.kind != "stored"]
+        inputs = dict.fromkeys(x for layer in calibrated for x in (layer.source, layer.node.inputs[0]))
+        watched = [*(layer.node.output for layer in layers), *inputs]
+        exact = self._compile(program, "the float model")
+        observer = self._compile(exposing(program, watched), "the float model with its inner tensors")
+
+        def observe(activity: str, samples: Samples = training) -> Iterator[tuple[str, Mapping[Value, Array]]]:
+            for name, feeds in samples.stream(activity):
+                yield name, dict(zip(watched, answers(observer, name, feeds), strict=True))
+
+        _, tensors = next(observe("Counting the arithmetic", testing))
+        costs = {layer: layer.multiply_adds(tensors[layer.node.output].size) for layer in layers}
+        del tensors
+        calibration = Calibration()
+        if calibrated:
+            method = settings.calibration, settings.percentile
+            calibration = calibrate(calibrated, observe, *method, correct_bias=settings.bias_correction)
+        recipe = Recipe(program, layers, settings.mode, settings.block_size, calibration)
+        outcome = plain = self._attempt(recipe, set(), exact, testing)
+        errors: dict[Layer, float] = {}
+        if settings.max_error is not None:
+            if not any(each.has_floats for each in plain.differences):
+                raise UnsupportedError("max_error needs an output of floats: choose one with outputs=")
+            if worst(plain.differences) > settings.max_error:
+                switched = self._compile(recipe.build(switched=True)[0], "a model with a switch for each layer")
+                errors = budget.sensitivities(recipe, exact, switched, training.spread(_MOST_RANKED))
+                for kept in budget.candidates(recipe, (exact, switched), testing, errors, costs, settings.max_error):
+                    if len(kept) == len(layers):
+                        raise Error(f"max_error={settings.max_error} holds only with every layer left in floats")
+                    outcome = outcome if kept == outcome.kept else self._attempt(recipe, kept, exact, testing)
+                    if worst(outcome.differences) <= settings.max_error:
+                        break
+
+        profiler = Profiler(CpuBackend(None, settings.threads, timed=True))
+        traced = self._compile(exposing(outcome.program, outcome.results), "the result with its layers", profiler)
+        inner = compare(observer, traced, testing.spread(_MOST_TRACED), "Comparing the layers")
+        self._progress("Timing", 0, 0)
+        before, after = measuring.milliseconds((exact, outcome.model), testing.first())
+        on = "made-up" if settings.data is None else "given" if not is_static else "calibration"
+        return outcome.program, {
+            "mode": settings.mode,
+            "calibration": {"method": settings.calibration, "samples": len(training)} if is_static else None,
+            "measured_on": {"kind": on if settings.max_error is None else "held-out", "samples": len(testing)},
+            "max_error": settings.max_error,
+            "error": worst(outcome.differences),
+            "plain_error": worst(plain.differences),
+            "outputs": [
+                {"name": port.name, "error": each.error, "top1_agreement": each.agreement}
+                for port, each in zip(program.outputs, outcome.differences, strict=True)
+            ],
+            "milliseconds": {"before": before, "after": after},
+            "integer_share": measuring.integer_share(traced, profiler, testing.first()),
+            "layers": [
+                {
+                    "name": layer.name,
+                    "operator": layer.node.operator.name,
+                    "precision": "float" if layer in outcome.kept else recipe.precision(layer),
+                    "multiply_adds": costs[layer],
+                    "error": difference.error,
+                    "sensitivity": errors.get(layer),
+                }
+                for layer, difference in zip(layers, inner, strict=True)
+            ],
+            "warnings": _warnings(program, before, after),
+        }
+
+    def _attempt(self, recipe: Recipe, kept: set[Layer], exact: Model, samples: Samples) -> _Outcome:
+        program, results = recipe.build(kept)
+        model = self._compile(program, "the quantised model")
+        return _Outcome(kept, program, results, model, compare(exact, model, samples, "Comparing the outputs"))
+
+
+def _warnings(program: Program, before: float, after: float) -> list[str]:
+    messages = []
+    if after > before * _SLOWER:
+        messages.append(f"the quantised model is slower than the float one: {after:.3g} ms against {before:.3g} ms")
+    inner = [form_of(node) for node in program.graph.walk() if node.graph is not program.graph]
+    if count := sum(form.kind != "stored" for form in inner if form):
+        messages.append(f"{count} convolutions and products inside branches or loops stay in floats")
+    return messages
+
+
+def _destination(name: FileName, protected: Sequence[Path], suffixes: Sequence[str]) -> Path:
+    path, shown = Path(os.path.realpath(name)), os.fsdecode(name)
+    if not path.parent.is_dir():
+        raise Error(f"cannot write {shown}: there is no folder {Path(name).parent}")
+    if any(path == other or (path.exists() and other.exists() and path.samefile(other)) for other in protected):
+        raise Error(f"will not write over {shown}: it is the source model, or the other output")
+    if path.exists() and (not path.is_file() or (path.suffix not in suffixes and path.stat().st_size)):
+        raise Error(f"will not write over {shown}: it is not a {suffixes[0]} file")
+    return path

@@ -1,0 +1,106 @@
+"""`tensorkiln quantize`."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+import tensorkiln
+from tensorkiln._quantize.tables import layer_rows, output_rows, summary_rows
+from tensorkiln.cli.options import AsJson, ModelOptions
+from tensorkiln.cli.terminal import printable, show_json, show_table
+
+UNSHARED = ("backend", "target", "precision", "trust_code")
+
+
+def quantize(
+    options: ModelOptions,
+    *,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.kiln", help="Write the model here.")],
+    data: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder of .npz, .npy or image samples.")] = None,
+    mode: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="int8 (the default with --data), int16, dynamic (the default without), weights8, weights4 or float16.",
+        ),
+    ] = None,
+    calibration: Annotated[
+        str | None, typer.Option(metavar="NAME", help="mse (the default for int8), minmax, percentile or entropy.")
+    ] = None,
+    percentile: Annotated[float, typer.Option(metavar="P", help="For --calibration percentile.")] = 99.999,
+    bias_correction: Annotated[bool, typer.Option(help="Cancel the shift that rounding the weights gives.")] = True,
+    block_size: Annotated[
+        int, typer.Option(metavar="N", help="Weights for each scale, in weights8 and weights4.")
+    ] = 32,
+    max_error: Annotated[
+        float | None,
+        typer.Option(
+            metavar="E", help="Leave layers in floats until the relative error is at most this, such as 0.02."
+        ),
+    ] = None,
+    mean: Annotated[str, typer.Option(metavar="M[,M,M]", help="Images become (pixel - mean) * scale.")] = "0",
+    scale: Annotated[str | None, typer.Option(metavar="S[,S,S]", help="By default 1/255; pixels are 0 to 255.")] = None,
+    channel_order: Annotated[str, typer.Option(metavar="NAME", help="rgb or bgr, as the model takes them.")] = "rgb",
+    report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write the report as a page too.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Quantise a model, and report its error, size and speed."""
+    with _progress_bar() as progress:
+        result = tensorkiln.quantize(
+            options.model,
+            output,
+            data,
+            mode=mode,
+            calibration=calibration,
+            percentile=percentile,
+            bias_correction=bias_correction,
+            block_size=block_size,
+            max_error=max_error,
+            mean=_numbers(mean, "--mean"),
+            scale=None if scale is None else _numbers(scale, "--scale"),
+            channel_order=channel_order,
+            report=report,
+            shapes=options.shapes,
+            outputs=options.output_tensor,
+            signature=options.signature,
+            threads=options.threads,
+            progress=progress,
+        )
+    if as_json:
+        show_json(result)
+        return
+    show_table(layer_rows(result), "layers")
+    show_table(output_rows(result), "\noutputs")
+    show_table(summary_rows(result), "\nsummary")
+
+
+def _numbers(text: str, option: str) -> list[float]:
+    try:
+        return list(map(float, text.split(",")))
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not a number, or several with commas", param_hint=option) from None
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[str, int, int], None] | None]:
+    """On a terminal only."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as display:
+
+        def advance(activity: str, done: int, total: int) -> None:
+            if not done:
+                for task in display.task_ids:
+                    display.remove_task(task)
+                display.add_task(printable(activity), total=total or None)
+            display.update(display.task_ids[0], completed=done)
+
+        yield advance
