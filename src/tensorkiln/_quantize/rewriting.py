@@ -12,7 +12,7 @@ from tensorkiln._quantize import codes
 from tensorkiln._quantize.calibration import Calibration
 from tensorkiln._quantize.layers import Layer, activation_of, copied, options_of
 from tensorkiln.formats.onnx.nodes import unresolved
-from tensorkiln.ir.graph import Node, Value
+from tensorkiln.ir.graph import Graph, Node, Value
 from tensorkiln.ir.program import Port, Program
 from tensorkiln.ir.types import BOOL, FLOAT16, FLOAT32, INT16, INT32, INT64, UINT8, Array, DType, UnknownType
 
@@ -67,7 +67,7 @@ class Recipe:
         graph.set_outputs([copies[value] for value in self.program.graph.outputs])
         ports = [Port(name, BOOL, ()) for name in self.switches(()) if switched]
         switches = [graph.add_input(UnknownType(), port.name) for port in ports]
-        editor = _Editor(self)
+        editor = _Editor(self, graph)
         for at, (source, group) in enumerate(self.shared().items(), len(self.layers)):
             if not any(layer in kept for layer in group):
                 editor.share(copies[source], group[0], switches[at] if switched else None)
@@ -90,17 +90,16 @@ class _Editor:
 
     _place: Node
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, recipe: Recipe, graph: Graph) -> None:
+        self._recipe, self._graph = recipe, graph
         self._pairs: dict[Value, Value] = {}
         self._dynamic: dict[Value, Sequence[Value]] = {}
         self._stored: dict[object, Array] = {}
 
     def _add(self, operator: Any, inputs: Sequence[Value | Array], count: int = 1) -> Node:
-        assert self._place.graph
         values = [item if isinstance(item, Value) else Value.of(item) for item in inputs]
         node = Node(operator, values, [UnknownType()] * count, self._place.origins)
-        return self._place.graph.insert(node, self._place)
+        return self._graph.insert(node, self._place)
 
     def _onnx(self, name: str, *inputs: Value | Array, **attributes: Any) -> Value:
         return self._add(unresolved("", name, _OPSET, attributes, (True,) * len(inputs), 1), inputs).output
@@ -130,8 +129,7 @@ class _Editor:
 
     def share(self, x: Value, layer: Layer, switch: Value | None) -> None:
         """Gives the rounded tensor to all of its users, but not to the model's caller."""
-        assert x.graph
-        users = [node for node in x.graph if node in x.users]
+        users = [node for node in self._graph if node in x.users]
         self._place = users[0]
         rounded = self._pair(x, layer)
         if switch:
