@@ -9,13 +9,14 @@ from typing import Annotated
 import typer
 
 import tensorkiln
-from tensorkiln.cli import bench, cache, convert, demo, export, inspect, profile, quantize, run
+from tensorkiln.cli import bench, cache, convert, demo, export, inspect, profile, quantize, run, verify
 from tensorkiln.cli.options import with_model_options
 from tensorkiln.cli.terminal import show_error, show_warning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 for _command in (run.run, inspect.inspect, bench.bench, profile.profile):
     app.command()(with_model_options(_command))
+app.command()(with_model_options(verify.verify, without=verify.UNSHARED))
 app.command()(with_model_options(convert.convert, without=convert.UNSHARED))
 app.command()(with_model_options(export.export, without=export.UNSHARED))
 app.command()(with_model_options(quantize.quantize, without=quantize.UNSHARED))
@@ -39,7 +40,7 @@ def _tensorkiln(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Exits with 0, with 1 for a bad model, input or output, or with 2 for a bad command line."""
+    """Exits with 0, with 1 for a bad model, input or output, or with 2 for a bad command line. `verify` adds more."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

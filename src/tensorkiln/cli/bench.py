@@ -56,22 +56,28 @@ def warm_up(
     options: ModelOptions, model: Model, given: Sequence[files.GivenArray], seconds: float
 ) -> tuple[dict[str, Any], dict[str, Any], float]:
     """The feeds, with those that are not given made up; a report's entries on them; the first run's milliseconds."""
-    feeds = files.to_feeds(given, model.inputs)
-    declared = read_program(options.model, signature=options.signature).inputs if options.shapes else model.inputs
-    known = options.shapes | {name: array.shape for name, array in feeds.items() if isinstance(array, np.ndarray)}
-    made_up, defaulted = make_up_inputs([port for port in model.inputs if port.name not in feeds], declared, known)
-    feeds |= made_up
+    feeds, described, hint = complete_feeds(options, model.inputs, given)
     with progress(f"Running {options.model}"):
         try:
             [first_ms] = _time(lambda: model.run(feeds), 1, 0)
         except InputError as error:
-            hint = f"\nsome inputs were made up, and {_DEFAULTS}: give --shape or input files" if made_up else ""
             raise InputError(f"{error}{hint}") from None
         _time(lambda: model.run(feeds), 1, min(seconds, _WARM_UP_SECONDS))
-    inputs = [
-        summarise_port(_as_fed(port, feeds.get(port.name))) | {"made_up": port.name in made_up} for port in model.inputs
-    ]
-    return feeds, {"inputs": inputs, "default_dimensions": defaulted}, first_ms
+    return feeds, described, first_ms
+
+
+def complete_feeds(
+    options: ModelOptions, ports: Sequence[Port], given: Sequence[files.GivenArray]
+) -> tuple[dict[str, Any], dict[str, Any], str]:
+    """The feeds; a report's entries on them; what to add to the message of an `InputError` that they cause."""
+    feeds = files.to_feeds(given, ports)
+    declared = read_program(options.model, signature=options.signature).inputs if options.shapes else ports
+    known = options.shapes | {name: array.shape for name, array in feeds.items() if isinstance(array, np.ndarray)}
+    made_up, defaulted = make_up_inputs([port for port in ports if port.name not in feeds], declared, known)
+    feeds |= made_up
+    inputs = [summarise_port(_as_fed(port, feeds.get(port.name))) | {"made_up": port.name in made_up} for port in ports]
+    hint = f"\nsome inputs were made up, and {_DEFAULTS}: give --shape or input files" if made_up else ""
+    return feeds, {"inputs": inputs, "default_dimensions": defaulted}, hint
 
 
 def time_runs(call: Callable[[], object], runs: int | None, seconds: float) -> list[float]:

@@ -1,0 +1,98 @@
+"""One verification, from the comparison of the outputs to the cause of a difference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from tensorkiln.backends import Backend
+from tensorkiln.backends.cpu.backend import CpuBackend
+from tensorkiln.errors import InputError
+from tensorkiln.ir.program import Program
+from tensorkiln.verify.causes import WrongKernel, WrongRewrite, wrong_kernel, wrong_rewrite
+from tensorkiln.verify.divergence import Divergence, NonFinite, first_divergence, owners, run_watching
+from tensorkiln.verify.measure import Arrays, Comparison, Measure, non_finite_kinds
+from tensorkiln.verify.reproducer import Reproducer, cut_down
+from tensorkiln.verify.trial import Engine, Trial, compiling, interpret, interpreting_after
+from tensorkiln.verify.witnesses import Reference, Saved, Witness
+
+
+@dataclass(frozen=True)
+class Unattributed:
+    """With "meaning", the reference backend sides with the compiled model. With "code", no kernel is wrong alone."""
+
+    kind: Literal["meaning", "code"]
+
+
+@dataclass
+class Findings:
+    verdict: Literal["same", "different", "non-finite"]
+    outputs: list[Comparison]
+    not_compared: list[str]
+    non_finite: list[NonFinite] = field(default_factory=list)
+    divergence: Divergence | None = None
+    cause: WrongRewrite | WrongKernel | Unattributed | None = None
+    reproduce: Callable[[], Reproducer] | None = None
+
+
+def prepare(program: Program, feeds: Mapping[str, Any], backend: Backend, tolerance: float | None) -> Trial:
+    precision = backend.precision if isinstance(backend, CpuBackend) else "f32"
+    trial = Trial(program, feeds)
+    return replace(trial, measure=trial.with_graph(lambda graph, _: Measure.for_graph(graph, tolerance, precision)))
+
+
+def engine_of(backend: Backend) -> Engine:
+    return compiling(backend) if isinstance(backend, CpuBackend) else interpret
+
+
+def investigate(trial: Trial, backend: Backend, witness: Witness | None = None) -> Findings:
+    """Without a witness, the answers are compared with the reference backend's."""
+    names = [name for name in trial.names if not witness or witness.knows(name)]
+    if not names:
+        raise InputError(f"there is nothing to compare with: the outputs are {', '.join(map(repr, trial.names))}")
+    expected = witness.give(names) if witness else None
+    got = trial.run(engine_of(backend))
+    reference, non_finite = run_watching(trial)
+    outputs = trial.measure.compare_all(Saved(got).give(names), reference if expected is None else expected)
+    findings = Findings("same", outputs, [name for name in trial.names if name not in names], non_finite)
+
+    if wrong := owners(names, outputs):
+        findings.verdict = "different"
+        miscompiled = owners(wrong, trial.measure.compare_all(got, reference))
+        if miscompiled and isinstance(backend, CpuBackend):
+            _blame_compiler(findings, trial, backend, reference, miscompiled)
+        elif witness:
+            _blame_meaning(findings, trial, engine_of(backend), witness, wrong)
+    elif kinds := {kind for array in got.values() for kind in non_finite_kinds(array)}:
+        findings.verdict = "non-finite"
+        if first := next((each for each in non_finite if each.kind in kinds), None):
+            findings.reproduce = lambda: cut_down(trial.up_to([first.tensor]), Reference(trial), _is_non_finite)
+    return findings
+
+
+def _is_non_finite(trial: Trial, expected: Arrays) -> bool:
+    return any(map(non_finite_kinds, trial.run().values()))
+
+
+def _blame_meaning(findings: Findings, trial: Trial, engine: Engine, witness: Witness, wrong: list[str]) -> None:
+    findings.cause = Unattributed("meaning")
+    found = first_divergence(trial, interpret, witness, wrong) or first_divergence(trial, engine, witness, wrong)
+    part = trial.up_to([found.tensor] if found else [name for name in trial.names if witness.knows(name)])
+    findings.divergence = found
+    findings.reproduce = lambda: cut_down(part, witness, lambda cut, expected: not cut.agrees(engine, expected))
+
+
+def _blame_compiler(findings: Findings, trial: Trial, backend: CpuBackend, reference: Arrays, wrong: list[str]) -> None:
+    """Where the rewritten graph is wrong even when it is interpreted, nothing more has to be compiled."""
+    rewritten, compiled = interpreting_after(backend.passes), compiling(backend)
+    engine = compiled if trial.agrees(rewritten, reference) else rewritten
+    found = first_divergence(trial, engine, Reference(trial), wrong)
+    part = trial.up_to([found.tensor]) if found else trial
+    expected = part.run() if found else reference
+    if part.agrees(rewritten, expected):
+        findings.cause = wrong_kernel(part, backend, found.node if found else None) or Unattributed("code")
+    else:
+        findings.cause = wrong_rewrite(part, backend.passes, expected)
+    findings.divergence = found
+    findings.reproduce = lambda: cut_down(part, Reference(trial), lambda cut, _: not cut.agrees(compiled, cut.run()))
