@@ -85,7 +85,7 @@ def plant_pass(monkeypatch, planted):
 
 @rule(Elementwise)
 def harmless(operator, *operands):
-    return compose.elementwise("maximum", operands[0], -operands[0]) if operator.function == "abs" else None
+    return compose.elementwise("maximum", operands[0], -operands[0]) if operator.function == "absolute" else None
 
 
 @rule(Elementwise)
@@ -128,12 +128,27 @@ def test_a_wrong_rewrite_is_named_and_reproduced(verify, monkeypatch, required):
         plant_pass(patch, RulePass("planted", [harmless, tanh_is_even], required=required))
         report = verify("model.onnx x.npy --reproducer out", DIFFERENT)
         assert report["divergence"]["node"] == {"operator": "Tanh", "name": "squash"}
+        assert not report["is_amplified"]
         cause = report["cause"]
         assert (cause["in_pass"], cause["rule"], names(cause["nodes"])) == ("planted", "tanh_is_even", ["squash"])
         assert names(report["reproducer"]["nodes"]) == ["flip", "squash"]
         again = verify(report["reproducer"]["command"], DIFFERENT, as_json=False)
         assert "the rewrite tanh_is_even in the pass planted, at Tanh node 'squash'" in again
     verify(report["reproducer"]["command"], SAME)
+
+
+def test_a_node_that_amplifies_rounding_is_told_from_a_wrong_one(verify, monkeypatch):
+    @rule(Elementwise)
+    def rounds_down(operator, *operands):
+        return compose.elementwise("maximum", operands[0], 0) * 0.999999 if operator.function == "absolute" else None
+
+    nodes = [make_node("Abs", ["x"], ["size"]), make_node("Floor", ["size"], ["y"], name="threshold")]
+    Path("model.onnx").write_bytes(make_model(nodes, {"x": X}, ["y"]))
+    np.save("x.npy", np.ones_like(X))
+    plant_pass(monkeypatch, RulePass("planted", [rounds_down]))
+    report = verify("model.onnx x.npy", DIFFERENT)
+    assert report["is_amplified"]
+    assert (report["divergence"]["node"]["name"], report["cause"]["rule"]) == ("threshold", "rounds_down")
 
 
 def test_a_pass_that_records_nothing_is_named(verify, monkeypatch):

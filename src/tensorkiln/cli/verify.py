@@ -94,6 +94,7 @@ def verify(
         "not_compared": findings.not_compared,
         "non_finite": list(map(asdict, findings.non_finite)),
         "divergence": findings.divergence and asdict(findings.divergence),
+        "is_amplified": findings.is_amplified,
         "cause": findings.cause and asdict(findings.cause),
         "reproducer": written,
     }
@@ -182,6 +183,8 @@ def _show_report(report: Mapping[str, Any]) -> None:
     rows += [(f"first {each['kind'].replace('nan', 'NaN')}", _place_text(each)) for each in report["non_finite"]]
     if divergence := report["divergence"]:
         rows.append(("diverges at", f"{_place_text(divergence)}: {_comparison_text(divergence['comparison'])}"))
+    if report["is_amplified"]:
+        rows.append(("note", "that node only amplifies a difference within the tolerance: the cause may be rounding"))
     if report["cause"]:
         rows.append(("cause", _cause_text(report["cause"])))
     if written := report["reproducer"]:

@@ -33,6 +33,8 @@ class Findings:
     non_finite: list[NonFinite] = field(default_factory=list)
     divergence: Divergence | None = None
     cause: WrongRewrite | WrongKernel | Unattributed | None = None
+    is_amplified: bool = False
+    """The diverging node is right for the operands that it gets, which are within the tolerance."""
     reproduce: Callable[[], Reproducer] | None = None
 
 
@@ -90,6 +92,9 @@ def _blame_compiler(findings: Findings, trial: Trial, backend: CpuBackend, refer
     found = first_divergence(trial, engine, Reference(trial), wrong)
     part = trial.up_to([found.tensor]) if found else trial
     expected = part.run() if found else reference
+    if found:
+        alone = cut_down(part, Reference(trial, engine), lambda cut, got: cut.agrees(interpret, got), deepest=1)
+        findings.is_amplified = alone.trial is not part
     if part.agrees(rewritten, expected):
         findings.cause = wrong_kernel(part, backend, found.node if found else None) or Unattributed("code")
     else:

@@ -23,7 +23,9 @@ class Reproducer:
     expected: Arrays
 
 
-def cut_down(whole: Trial, witness: Witness, shows: Callable[[Trial, Arrays], bool]) -> Reproducer:
+def cut_down(
+    whole: Trial, witness: Witness, shows: Callable[[Trial, Arrays], bool], deepest: int = _DEPTHS[-1]
+) -> Reproducer:
     """Takes in ever more of the nodes before the outputs, until the cut `shows` the fault; at worst, all of them."""
     program, expected = whole.program, witness.give(whole.names)
     names = {value: name for name, value in program.tensors.items() if witness.knows(name)}
@@ -37,7 +39,7 @@ def cut_down(whole: Trial, witness: Witness, shows: Callable[[Trial, Arrays], bo
 
     nodes: set[Node] = set()
     edge = list(program.graph.outputs)
-    for depth in range(1, _DEPTHS[-1] + 1):
+    for depth in range(1, deepest + 1):
         nodes |= {value.producer for value in edge if value.producer}
         nodes |= upstream((value for node in nodes for value in node.inputs), is_inseparable)
         edge = boundary([node for node in program.graph if node in nodes], program.graph.outputs)

@@ -28,12 +28,13 @@ def parts_of(name: str, arrays: Arrays) -> dict[str, str]:
 @dataclass(frozen=True)
 class Reference:
     trial: Trial
+    engine: Engine = interpret
 
     def knows(self, name: str) -> bool:
         return True
 
     def give(self, names: Sequence[str]) -> Arrays:
-        return self.trial.up_to(names).run(interpret)
+        return self.trial.up_to(names).run(self.engine)
 
 
 @dataclass(frozen=True)
