@@ -40,24 +40,28 @@ def product(weights, name="product"):
     return onnx_model([make_node("MatMul", ["x", "w"], ["y"], name)], ROWS, w=weights)
 
 
-def error_of(source, result, x):
+def error_of(source, result, shape):
+    """Over inputs that no test calibrates on."""
+    inputs = [floats(*shape, seed=seed) for seed in range(200, 216)]
     models = tensorkiln.load(source, backend="reference"), tensorkiln.load(result)
-    [exact], [rough] = (model.run({model.inputs[0].name: x}).values() for model in models)
+    exact, rough = (np.array([[*model.run({model.inputs[0].name: x}).values()] for x in inputs]) for model in models)
     return np.linalg.norm(rough - exact) / np.linalg.norm(exact)
 
 
 def residual_onnx():
     nodes = [
-        make_node("Conv", ["x", "w"], ["a"], pads=[1] * 4),
+        make_node("Mul", ["x", "gains"], ["p"]),
+        make_node("Conv", ["p", "w"], ["a"], pads=[1] * 4),
         make_node("BatchNormalization", ["a", "v", "b", "b", "v"], ["n"]),
-        make_node("Add", ["n", "x"], ["s"]),
+        make_node("Add", ["n", "p"], ["s"]),
         make_node("Relu", ["s"], ["r"]),
         make_node("Flatten", ["r"], ["f"]),
         make_node("Transpose", ["m"], ["t"]),
         make_node("MatMul", ["f", "t"], ["y"]),
     ]
     w, m = floats(8, 8, 3, 3, seed=1, scale=0.2), floats(33, 8 * 25, seed=2)
-    return onnx_model(nodes, (1, 8, 5, 5), w=w, m=m, b=floats(8), v=1 + floats(8) ** 2), (1, 8, 5, 5)
+    gains = np.geomspace(0.2, 2, 8, dtype=np.float32).reshape(8, 1, 1)
+    return onnx_model(nodes, (1, 8, 5, 5), gains=gains, w=w, m=m, b=floats(8), v=1 + floats(8) ** 2), (1, 8, 5, 5)
 
 
 def small_tflite(is_circle=False):
@@ -89,9 +93,9 @@ def small_tflite(is_circle=False):
 )
 def test_modes(tmp_path, make, mode):
     source, shape = make()
-    data = folder(tmp_path, (floats(*shape, seed=n) for n in range(32))) if mode.startswith("int") else None
+    data = folder(tmp_path, (floats(*shape, seed=n) for n in range(128))) if mode.startswith("int") else None
     report = tensorkiln.quantize(source, tmp_path / "q.kiln", data, mode=mode)
-    assert 0 < error_of(source, tmp_path / "q.kiln", floats(*shape, seed=3)) < BOUNDS[mode]
+    assert 0 < error_of(source, tmp_path / "q.kiln", shape) < BOUNDS[mode]
     assert report["layers"][-1]["precision"] == mode
     assert (report["integer_share"] == 1) if data else (report["integer_share"] > 0) == (mode == "dynamic")
 
@@ -111,6 +115,18 @@ def test_digits_are_still_read(tmp_path, calibration):
     )
     exact, rough = (tensorkiln.load(m).run({"images": images[256:]}) for m in (DIGITS, tmp_path / "q.kiln"))
     assert (exact["probabilities"].argmax(1) == rough["probabilities"].argmax(1)).mean() > 0.98
+
+
+def test_infinite_padding_before_a_pool(tmp_path):
+    nodes = [
+        make_node("Pad", ["x", "pads", "fill"], ["p"]),
+        make_node("MaxPool", ["p"], ["m"], kernel_shape=[2, 2]),
+        make_node("Conv", ["m", "w"], ["y"]),
+    ]
+    shape, pads = (1, 8, 5, 5), np.array([0, 0, 1, 1] * 2)
+    source = onnx_model(nodes, shape, pads=pads, fill=np.array(-np.inf, np.float32), w=floats(8, 8, 1, 1))
+    tensorkiln.quantize(source, tmp_path / "q.kiln", folder(tmp_path, (floats(*shape, seed=n) for n in range(32))))
+    assert error_of(source, tmp_path / "q.kiln", shape) < BOUNDS["int8"]
 
 
 def test_bias_correction_cancels_the_shift(tmp_path):
@@ -133,7 +149,7 @@ def test_budget_keeps_only_the_sensitive_layer(tmp_path):
     assert [layer["precision"] for layer in report["layers"]] == ["int8", "float", "int8"]
     assert report["plain_error"] > 0.04 >= report["error"]
     assert (report["calibration"]["samples"], report["measured_on"]) == (12, {"kind": "held-out", "samples": 4})
-    assert error_of(source, tmp_path / "q.kiln", floats(*ROWS, seed=50)) < 0.04
+    assert error_of(source, tmp_path / "q.kiln", ROWS) < 0.04
     with pytest.raises(tensorkiln.Error, match="only with every layer left in floats"):
         tensorkiln.quantize(source, tmp_path / "other.kiln", data, max_error=1e-5)
 

@@ -16,6 +16,7 @@ METHODS = ("mse", "minmax", "percentile", "entropy")
 
 _BINS = 2048
 _LEVELS = 256
+_SMALLEST_FACTOR = 1 / 8
 _SHRINKINGS = np.geomspace(1, 1 / 8, 64)
 
 Observations = Callable[[str], Iterable[tuple[str, Mapping[Value, Array]]]]
@@ -28,33 +29,55 @@ class Calibration:
     """Each holds zero."""
     means: dict[Layer, Array] = field(default_factory=dict)
     """Of the channels of a layer's input, where its bias is to be corrected."""
+    factors: dict[Value, Array] = field(default_factory=dict)
+    """A tensor is divided by these, one for each channel, before it is rounded. Its range and means are after that."""
 
 
 def calibrate(
-    layers: Sequence[Layer], observe: Observations, method: str, percentile: float, *, correct_bias: bool
+    layers: Sequence[Layer],
+    observe: Observations,
+    method: str,
+    percentile: float,
+    *,
+    correct_bias: bool,
+    equalize: bool,
 ) -> Calibration:
     """One pass finds the extremes and the means; a second fills histograms between those extremes."""
     ranges = {layer.source: (0.0, 0.0) for layer in layers}
     sums = {layer: np.zeros(()) for layer in layers if correct_bias and layer.is_bias_correctable}
     counts = dict.fromkeys(sums, 0)
+    axes = _channel_axes(layers) if equalize else {}
+    extremes = {value: (np.zeros((), FLOAT32),) * 2 for value in axes}
     for name, tensors in observe("Finding ranges"):
         for value, (lowest, highest) in ranges.items():
             ranges[value] = float(tensors[value].min(initial=lowest)), float(tensors[value].max(initial=highest))
             if not np.isfinite(ranges[value]).all():
                 raise InputError(f"{name}: it makes the model's tensor {value.name!r} NaN or infinite")
+        for value, (low, high) in extremes.items():
+            x = tensors[value]
+            others = tuple(axis for axis in range(x.ndim) if axis != axes[value] % x.ndim)
+            low = np.minimum(low, x.min(others, keepdims=True, initial=0))
+            extremes[value] = low, np.maximum(high, x.max(others, keepdims=True, initial=0))
         for layer in sums:
             x = np.moveaxis(tensors[layer.node.inputs[0]], layer.form.data_axis, -1)
             if layer.form.kind == "product":
                 x = x.reshape(-1, layer.weights.shape[layer.form.depth_axis])
             sums[layer] = sums[layer] + x.sum(tuple(range(x.ndim - 1)), FLOAT64)
             counts[layer] += x.size // x.shape[-1]
-    means = {layer: total / counts[layer] for layer, total in sums.items() if counts[layer]}
+    factors = {value: _factors(np.maximum(-low, high)) for value, (low, high) in extremes.items()}
+    for value, (low, high) in extremes.items():
+        ranges[value] = float((low / factors[value]).min()), float((high / factors[value]).max())
+    means = {
+        layer: total / counts[layer] / np.ravel(factors.get(layer.source, 1))
+        for layer, total in sums.items()
+        if counts[layer]
+    }
     if method == "minmax":
-        return Calibration(ranges, means)
+        return Calibration(ranges, means, factors)
     histograms = {value: np.zeros(_BINS) for value, (lowest, highest) in ranges.items() if highest - lowest > 1e-30}
     for _, tensors in observe("Filling histograms"):
         for value, histogram in histograms.items():
-            histogram += _count(tensors[value], *ranges[value])
+            histogram += _count(tensors[value] / factors.get(value, np.float32(1)), *ranges[value])
     for value, histogram in histograms.items():
         edges = np.linspace(*ranges[value], _BINS + 1)
         if method == "percentile":
@@ -62,7 +85,22 @@ def calibrate(
         else:
             lowest, highest = _cheapest(histogram, edges, _squared_error if method == "mse" else _divergence)
         ranges[value] = min(lowest, 0.0), max(highest, 0.0)
-    return Calibration(ranges, means)
+    return Calibration(ranges, means, factors)
+
+
+def _channel_axes(layers: Sequence[Layer]) -> dict[Value, int]:
+    """Of the computed tensors that only convolutions take, and take directly."""
+    unfit = {
+        layer.source for layer in layers if layer.form.kind != "convolution" or layer.source is not layer.node.inputs[0]
+    }
+    return {
+        layer.source: layer.form.data_axis for layer in layers if layer.source.producer and layer.source not in unfit
+    }
+
+
+def _factors(magnitudes: Array) -> Array:
+    """Half of the way to equal ranges, which leaves a quiet channel room to be louder on other data."""
+    return np.asarray(np.maximum(np.sqrt(magnitudes / (magnitudes.max() or 1)), _SMALLEST_FACTOR), FLOAT32)
 
 
 def _count(x: Array, lowest: float, highest: float) -> Array:

@@ -6,12 +6,15 @@ import numpy as np
 
 from tensorkiln.ir.types import FLOAT32, INT8, UINT8, Array, DType, value_range
 
+_HEADROOM = 4  # 16 bits can spare two for values beyond those of the samples
 _SMALLEST_SCALE = 1e-15  # the product of two is still a normal float32
 
 
 def activation_parameters(lowest: float, highest: float, dtype: DType) -> tuple[Array, Array]:
     """(scale, zero point) for a range that holds zero."""
     first, last = value_range(dtype)
+    if dtype.itemsize > 1:
+        lowest, highest = lowest * _HEADROOM, highest * _HEADROOM
     scale = max((highest - lowest) / (last - first), _SMALLEST_SCALE) if highest > lowest else 1.0
     return np.array(scale, FLOAT32), np.array(first + round(-lowest / scale), dtype)
 

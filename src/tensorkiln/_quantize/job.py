@@ -158,7 +158,9 @@ class Job:
         calibration = Calibration()
         if calibrated:
             method = settings.calibration, settings.percentile
-            calibration = calibrate(calibrated, observe, *method, correct_bias=settings.bias_correction)
+            calibration = calibrate(
+                calibrated, observe, *method, correct_bias=settings.bias_correction, equalize=settings.mode == "int8"
+            )
         recipe = Recipe(program, layers, settings.mode, settings.block_size, calibration)
         outcome = plain = self._attempt(recipe, set(), exact, testing)
         errors: dict[Layer, float] = {}

@@ -18,6 +18,7 @@ Kind = Literal["convolution", "product", "stored"]
 
 _SMALLEST_TABLE = 1 << 12
 _QUANTIZED_WORDS = ("QuantizeLinear", "DequantizeLinear", "QLinear", "Integer", "NBits", "DynamicQuantize", "QGemm")
+_PADDING_WITH_ANY_VALUE = ("Pad", "PADV2")  # before a max pool it is minus infinity, which no range holds
 _KEEPING_CODES = {
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "MaxPool", "GlobalMaxPool"),
     *("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "MAX_POOL_2D", "PAD"),
@@ -60,6 +61,8 @@ class Layer:
         while (node := value.producer) and node.operator.name in _KEEPING_CODES and value is node.outputs[0]:
             if activation_of(node) != "NONE" or node.inputs[0].constant is not None:
                 break
+            if (earlier := node.inputs[0].producer) and earlier.operator.name in _PADDING_WITH_ANY_VALUE:
+                break
             value = node.inputs[0]
         return value
 
@@ -71,6 +74,13 @@ class Layer:
         """Zero for a layer that has no integer kernel."""
         channels = self.weights.shape[self.form.channel_axis]
         return 0 if self.form.kind == "stored" else result_size * (self.weights.size // channels)
+
+    def weights_times(self, factors: Array) -> Array:
+        """With a factor for each of the input's channels."""
+        axes = self.form.channel_axis, self.form.depth_axis
+        weights = np.moveaxis(self.weights, axes, (-2, -1))
+        groups = factors.reshape(-1, weights.shape[-1])
+        return np.moveaxis(weights * groups.repeat(weights.shape[-2] // len(groups), 0), (-2, -1), axes)
 
     def response(self, weights: Array, means: Array) -> Array:
         """Each channel's mean under other weights, from the means of the input's channels. Padding is ignored."""

@@ -121,10 +121,11 @@ class _Editor:
         return codes.activation_parameters(*extremes, ACTIVATION_TYPES[self._recipe.mode])
 
     def _pair(self, x: Value, layer: Layer) -> Value:
+        """The tensor, divided by its factors and rounded."""
         if x not in self._pairs:
-            parameters = self._parameters(layer)
-            self._pairs[x] = self._dequantize(layer.dtype, self._onnx("QuantizeLinear", x, *parameters), *parameters)
-            self._pairs[self._pairs[x]] = self._pairs[x]
+            parameters, factors = self._parameters(layer), self._recipe.calibration.factors.get(layer.source)
+            even = x if factors is None else self._onnx("Mul", x, (1 / factors).astype(layer.dtype))
+            self._pairs[x] = self._dequantize(layer.dtype, self._onnx("QuantizeLinear", even, *parameters), *parameters)
         return self._pairs[x]
 
     def share(self, x: Value, layer: Layer, switch: Value | None) -> None:
@@ -132,6 +133,9 @@ class _Editor:
         users = [node for node in self._graph if node in x.users]
         self._place = users[0]
         rounded = self._pair(x, layer)
+        if (factors := self._recipe.calibration.factors.get(layer.source)) is not None:
+            rounded = self._onnx("Mul", rounded, factors.astype(layer.dtype))
+        self._pairs[rounded] = self._pairs[x]
         if switch:
             rounded = self._onnx("Where", switch, rounded, x)
         for user in users:
@@ -158,6 +162,8 @@ class _Editor:
 
     def _static(self, layer: Layer, inputs: list[Value]) -> Value:
         weights, axis, bias = layer.weights, layer.form.channel_axis, layer.bias
+        if (factors := self._recipe.calibration.factors.get(layer.source)) is not None:
+            weights = layer.weights_times(factors)
         x_scale, _ = self._parameters(layer)
         scales = codes.channel_scales(weights, axis)
         has_integer_bias = self._recipe.mode == "int8"
