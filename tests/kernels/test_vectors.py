@@ -3,8 +3,8 @@ import ctypes
 import numpy as np
 import pytest
 
+from tensorkiln.backends.cpu.batches import KERNEL_ATTRIBUTES
 from tensorkiln.backends.cpu.code import Code, module_text
-from tensorkiln.backends.cpu.compiler import KERNEL_ATTRIBUTES
 from tensorkiln.backends.cpu.linker import Library, compile_object
 from tensorkiln.backends.cpu.target import choose_target, runnable_targets
 from tensorkiln.backends.cpu.vectors import Vectors
