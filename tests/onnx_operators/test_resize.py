@@ -3,7 +3,6 @@ import pytest
 from support.onnx_models import assert_gives, assert_like_onnxruntime, assert_same, run_onnxruntime, single_node
 
 import tensorkiln
-from tensorkiln import _model
 from tensorkiln.compose import Builder, tensor
 from tensorkiln.compose.resize import Stretch
 from tensorkiln.ir import symbols
@@ -103,7 +102,7 @@ def test_simple_scales_keep_the_size_symbolic(scale):
 def test_fed_scales_cost_no_variant(monkeypatch):
     model, feeds = single_node("Resize", IMAGE, None, scales(2, 2), fed=3, mode="linear", antialias=1)
     loaded = tensorkiln.load(model, backend="reference")
-    monkeypatch.delattr(_model, "specialise")
+    monkeypatch.delattr("tensorkiln.compose.specialise.specialise")
     for spatial in [(2, 2), (1, 0.3), (0.5, 1.7)]:
         feeds["input2"] = scales(*spatial)
         assert_same(loaded.run(feeds)["output0"], *run_onnxruntime(model, feeds))
