@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 from tensorkiln import formats
 from tensorkiln._model import Model
@@ -50,13 +54,65 @@ def load(
         signature: which entry point of a TFLite or Circle file to load; by default, its main subgraph.
         trust_code: run the machine code that a .kiln file carries, which can do anything that this process can.
     """
-    chosen = choose_backend(backend, threads, precision, target)
-    opened = Source(source)
-    wanted = _wanted(shapes, outputs)
-    shelf = None
-    if backend == "cpu":
-        shelf = _shelf(opened, (*wanted, signature), cast("CpuBackend", chosen), trust_code=trust_code)
-    return Model(lambda: _read(opened, *wanted, signature), chosen, shelf)
+    arguments = _Arguments(backend, threads, precision, target, *_wanted(shapes, outputs), signature, trust_code)
+    return arguments.load(source)
+
+
+@dataclass(frozen=True)
+class _Arguments:
+    """Those of `load`, but for the source."""
+
+    backend: str
+    threads: int | None
+    precision: str
+    target: str | None
+    shapes: dict[str, tuple[int, ...]]
+    outputs: list[str] | None
+    signature: str | None
+    trust_code: bool
+
+    def load(self, source: Location, digests: Mapping[str | None, str] | None = None) -> Model:
+        """`digests` are those that the source, and the files beside it, must have."""
+        backend = choose_backend(self.backend, self.threads, self.precision, self.target)
+        opened = Source(source)
+        if any(opened.digest(name) != digest for name, digest in (digests or {}).items()):
+            raise ModelError(f"{opened.name} has changed since the model was pickled")
+        wanted = self.shapes, self.outputs, self.signature
+        shelf = None
+        if self.backend == "cpu":
+            shelf = _shelf(opened, wanted, cast("CpuBackend", backend), trust_code=self.trust_code)
+        provenance = _Provenance(self, opened, is_named=isinstance(source, str | os.PathLike))
+        return Model(lambda: _read(opened, *wanted), backend, shelf, provenance)
+
+
+class _Provenance:
+    """A model is pickled by its name while that stands for what was loaded. Otherwise the pickle holds the model."""
+
+    def __init__(self, arguments: _Arguments, source: Source, *, is_named: bool) -> None:
+        self._arguments, self._source = arguments, source
+        self._name = source.name if is_named else None
+        if self._name and not self._name.startswith("hf://"):
+            self._name = str(Path(self._name).absolute())
+        self._file = self._file_now()
+
+    def _file_now(self) -> tuple[int, int] | None:
+        with suppress(OSError):
+            status = os.stat(self._name or "")
+            return status.st_dev, status.st_ino
+        return None
+
+    def reloading(self, model: Model) -> tuple[Callable[..., Model], tuple[Any, ...]]:
+        source = self._source
+        if self._name is None:
+            return self._arguments.load, (source.data.obj,)
+        source.check_unchanged()
+        if not source.folder and self._file_now() == self._file:
+            with suppress(ModelError):  # a file of weights is no longer beside the model
+                digests = {name: source.digest(name) for name in (None, *source.names_beside)}
+                return self._arguments.load, (self._name, digests)
+        with tempfile.TemporaryDirectory() as folder:
+            model.save(saved := Path(folder, "model.kiln"))
+            return replace(self._arguments, shapes={}, outputs=None, signature=None).load, (saved.read_bytes(),)
 
 
 def _shelf(source: Source, options: tuple[object, ...], backend: CpuBackend, *, trust_code: bool) -> Shelf | None:

@@ -2,46 +2,79 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from tensorkiln._feeds import Intake
 from tensorkiln._variants import MOST_VARIANTS, Shelf, Variant
 from tensorkiln.backends import Backend
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.ir.interpreter import BrokenGuardError
-from tensorkiln.ir.program import Port, Program
+from tensorkiln.ir.program import ENTROPY_STATE, Port, Program
 from tensorkiln.ir.types import Array
 
 
 class State:
     """What a stateful model remembers between runs. `Model.new_state` makes one."""
 
-    def __init__(self, owner: object) -> None:
+    def __init__(self, owner: bytes, arrays: Mapping[str, Array] | None = None) -> None:
         self._owner = owner
-        self._arrays: dict[str, Array] = {}
+        self._arrays = dict(arrays or {})
         self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy draws unseeded random numbers of its own, or every worker would draw the same."""
+        with self._lock:
+            arrays = {name: array.copy() for name, array in self._arrays.items() if name != ENTROPY_STATE}
+        return State, (self._owner, arrays)
+
+
+class Provenance(Protocol):
+    def reloading(self, model: Model) -> tuple[Callable[..., Model], tuple[Any, ...]]:
+        """A function that loads the same model in another process, and its arguments. Both pickle."""
 
 
 class Model:
     """A model that is ready to run. `tensorkiln.load` makes one. Any number of threads may run it at once."""
 
-    def __init__(self, read: Callable[[], Program], backend: Backend, shelf: Shelf | None = None) -> None:
+    def __init__(
+        self,
+        read: Callable[[], Program],
+        backend: Backend,
+        shelf: Shelf | None = None,
+        provenance: Provenance | None = None,
+    ) -> None:
         """The file is read, and the compiler imported, only if the shelf has no variant that will do."""
         self._read, self._backend, self._shelf = functools.cache(read), backend, shelf
+        self._provenance = provenance
         self._variants: tuple[Variant, ...] = ()
         self._fallbacks: frozenset[str] = frozenset()
         self._compiling = threading.Lock()
-        self._identity = object()
+        self._identity = os.urandom(16)  # which copies share, so that they take each other's states
         self._state = self.new_state()
         first = self._unshelve() or self._compile(None, self._state)
         described = first or self._read()
         self._inputs, self._outputs = tuple(described.inputs), tuple(described.outputs)
         self._intake = Intake(self._inputs)
         self._output_names = [port.name for port in self._outputs]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._provenance is None:
+            raise TypeError("only a model that `tensorkiln.load` made can be pickled")
+        return *self._provenance.reloading(self), {"_identity": self._identity, "_state": self._state}
+
+    def __copy__(self) -> Model:
+        """Shares the machine code and the weights, which never change, and has its own copy of the state."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _state=copy.copy(self._state))
+        return twin
+
+    def __deepcopy__(self, _memo: object) -> Model:
+        return self.__copy__()
 
     @property
     def inputs(self) -> list[Port]:
@@ -75,7 +108,7 @@ class Model:
         arrays = self._intake.accept(feeds)
         if state is None:
             state = self._state
-        elif not isinstance(state, State) or state._owner is not self._identity:
+        elif not isinstance(state, State) or state._owner != self._identity:
             raise InputError("the state must come from this model's new_state()")
         untried: Sequence[Variant] = self._variants
         while True:
