@@ -5,7 +5,6 @@ from importlib import resources
 import numpy as np
 import pytest
 from onnx.helper import make_node
-from PIL import Image
 from sklearn.datasets import load_digits
 from support import tflite_models as lite
 from support.onnx_models import make_model
@@ -13,9 +12,7 @@ from support.tflite_models import floats
 
 import tensorkiln
 from tensorkiln._quantize import measuring
-from tensorkiln._quantize.samples import Pixels
 from tensorkiln.cli import main
-from tensorkiln.ir.program import Port
 
 pytestmark = pytest.mark.filterwarnings("ignore:the quantised model is slower")
 
@@ -163,14 +160,6 @@ def test_memory_does_not_grow_with_the_samples(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < peaks[0] + 2e6  # the samples take 26 MB
-
-
-@pytest.mark.parametrize(("shape", "axis"), [((1, 3, 4, 6), 1), (("batch", 4, 6, 3), 3)])
-def test_images_take_the_layout_of_the_model(tmp_path, shape, axis):
-    Image.new("RGB", (20, 30), (10, 20, 30)).save(tmp_path / "a.png")
-    array = Pixels((1, 2, 3), 0.5, "bgr").read(tmp_path / "a.png", Port("x", np.dtype(np.float32), shape))
-    assert array.shape == (1, *shape[1:])
-    assert (np.moveaxis(array, axis, -1) == [14.5, 9, 3.5]).all()
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from tensorkiln._media.preprocessing import Preprocessing
 from tensorkiln.formats.source import Location
 
 
@@ -20,9 +21,10 @@ def quantize(
     bias_correction: bool = True,
     block_size: int = 32,
     max_error: float | None = None,
-    mean: float | Sequence[float] = 0.0,
+    mean: float | Sequence[float] | None = None,
     scale: float | Sequence[float] | None = None,
-    channel_order: str = "rgb",
+    channel_order: str | None = None,
+    resize: str | None = None,
     report: str | os.PathLike[str] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     outputs: Sequence[str] | None = None,
@@ -43,19 +45,16 @@ def quantize(
         block_size: how many weights share a scale in the modes "weights8" and "weights4".
         max_error: leave the most sensitive layers in floats, until no output's relative L2 error is above this on
             samples that are held out from calibration.
-        mean, scale: an image's pixels, from 0 to 255, become `(pixel - mean) * scale`. Each is one number, or one for
-            each channel. The scale is by default 1/255 for an input of floats.
-        channel_order: "rgb" or "bgr", as the model takes them.
+        mean, scale, channel_order, resize: how images become inputs, as for `Preprocessing`.
         report: also write the report here, as an HTML page.
         progress: called with an activity, how much of it is done, and its total, which is 0 if unknown.
     """
     from tensorkiln._quantize.job import Job, Settings
-    from tensorkiln._quantize.samples import Pixels
 
     mode = mode or ("dynamic" if data is None else "int8")
     calibration = calibration or ("mse" if mode == "int8" else "minmax")
     settings = Settings(data, mode, calibration, percentile, bias_correction, block_size, max_error, threads)
-    pixels = Pixels(mean, scale, channel_order)
-    return Job(settings, pixels, progress or (lambda *_: None)).run(
+    preprocessing = Preprocessing(resize=resize, channel_order=channel_order, mean=mean, scale=scale)
+    return Job(settings, preprocessing, progress or (lambda *_: None)).run(
         source, (shapes, outputs, signature), output, report
     )

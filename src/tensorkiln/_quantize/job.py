@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln._loading import check_code_options, read_opened
+from tensorkiln._media.preprocessing import Preprocessing
 from tensorkiln._model import Model
 from tensorkiln._quantize import budget, measuring
 from tensorkiln._quantize.calibration import METHODS, Calibration, calibrate
@@ -21,7 +22,7 @@ from tensorkiln._quantize.layers import Layer, exposing, find_layers, form_of, q
 from tensorkiln._quantize.measuring import Difference, answers, compare, worst
 from tensorkiln._quantize.page import render_page
 from tensorkiln._quantize.rewriting import ACTIVATION_TYPES, MODES, Recipe
-from tensorkiln._quantize.samples import Pixels, Progress, Samples, list_samples
+from tensorkiln._quantize.samples import Progress, Samples, list_samples
 from tensorkiln._saving import save_program
 from tensorkiln.backends import Backend
 from tensorkiln.backends.cpu.backend import CpuBackend
@@ -50,12 +51,11 @@ class Settings:
     max_error: float | None
     threads: int | None
 
-    def check(self, pixels: Pixels) -> None:
+    def check(self) -> None:
         check_code_options(self.threads, "f32")
         choices = {
             "mode": (self.mode, MODES),
             "calibration": (self.calibration, METHODS),
-            "channel_order": (pixels.channel_order, ("rgb", "bgr")),
         }
         for name, (given, known) in choices.items():
             if given not in known:
@@ -83,9 +83,9 @@ class _Outcome:
 
 
 class Job:
-    def __init__(self, settings: Settings, pixels: Pixels, progress: Progress) -> None:
-        settings.check(pixels)
-        self._settings, self._pixels, self._progress = settings, pixels, progress
+    def __init__(self, settings: Settings, preprocessing: Preprocessing, progress: Progress) -> None:
+        settings.check()
+        self._settings, self._preprocessing, self._progress = settings, preprocessing, progress
 
     def run(self, location: Location, wanted: Sequence[Any], output: FileName, page: FileName | None) -> dict[str, Any]:
         source = Source(location)
@@ -128,7 +128,8 @@ class Job:
     def _samples(self, program: Program) -> tuple[Samples, Samples]:
         """(those to calibrate on, those to measure on), all read once so that a bad one stops the work early."""
         data = self._settings.data
-        samples = Samples(program.inputs, [] if data is None else list_samples(data), self._pixels, self._progress)
+        paths = [] if data is None else list_samples(data)
+        samples = Samples(program.inputs, program.outputs, paths, self._preprocessing, self._progress)
         for _ in samples.stream("Checking the samples"):
             pass
         if data is None or self._settings.max_error is None:

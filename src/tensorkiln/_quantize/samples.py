@@ -9,48 +9,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from tensorkiln._feeds import accept_feeds
+from tensorkiln._media.picture_input import picture_input
+from tensorkiln._media.pictures import PICTURE_SUFFIXES, read_picture
+from tensorkiln._media.preprocessing import Preprocessing
 from tensorkiln.errors import InputError, UnsupportedError
 from tensorkiln.ir.program import Port
-from tensorkiln.ir.types import FLOAT32, STRING, Array, is_float
+from tensorkiln.ir.types import STRING, Array, is_float
 
 Feeds = dict[str, Any]
 Progress = Callable[[str, int, int], None]
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
 _MADE_UP_EXTENT = 32
-
-
-@dataclass(frozen=True)
-class Pixels:
-    """An input's value is `(pixel - mean) * scale`, for pixels from 0 to 255, in the model's order of channels."""
-
-    mean: float | Sequence[float]
-    scale: float | Sequence[float] | None
-    channel_order: str
-
-    def read(self, path: Path, port: Port) -> Array:
-        shape = port.shape or ()
-        if len(shape) not in (3, 4) or not {shape[-3], shape[-1]} & {1, 3} or port.dtype is None:
-            raise InputError(f"it is an image, but input {port.name!r} has the shape {port.shape}")
-        is_planar = shape[-3] == 3 or shape[-1] not in (1, 3)
-        channels, height, width = shape[-3:] if is_planar else (shape[-1], *shape[-3:-1])
-        with Image.open(path) as file:
-            if file.mode.startswith(("I", "F")):
-                raise InputError("it has more than 8 bits a channel")
-            image = ImageOps.exif_transpose(file).convert("RGB" if channels == 3 else "L")
-        size = width if isinstance(width, int) else image.width, height if isinstance(height, int) else image.height
-        pixels = np.atleast_3d(np.asarray(ImageOps.fit(image, size, Image.Resampling.BILINEAR), FLOAT32))
-        scale = self.scale if self.scale is not None else 1 / 255 if is_float(port.dtype) else 1
-        if not {np.size(self.mean), np.size(scale)} <= {1, channels}:
-            raise InputError(f"the mean and the scale must each be one number, or one for each of {channels} channels")
-        values = (pixels[..., :: -1 if self.channel_order == "bgr" else 1] - np.array(self.mean)) * np.array(scale)
-        values = np.moveaxis(values, -1, 0) if is_planar else values
-        batch = [size if isinstance(size, int) else 1 for size in shape[:-3]]
-        return np.ascontiguousarray(np.broadcast_to(values, (*batch, *values.shape)), port.dtype)
 
 
 @dataclass(frozen=True)
@@ -58,8 +30,9 @@ class Samples:
     """Without `paths`, there is one sample, which is made up."""
 
     ports: Sequence[Port]
+    outputs: Sequence[Port]
     paths: Sequence[Path]
-    pixels: Pixels
+    preprocessing: Preprocessing
     progress: Progress
 
     def __len__(self) -> int:
@@ -90,8 +63,8 @@ class Samples:
                 if isinstance(array, np.ndarray) and is_float(array.dtype) and not np.isfinite(array).all():
                     raise InputError(f"input {port.name!r} holds {'NaNs' if np.isnan(array).any() else 'infinities'}")
         except InputError as error:
-            raise InputError(f"{path}: {error}") from None
-        except Exception as error:  # NumPy and Pillow pass on the errors of their decoders
+            raise InputError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
+        except Exception as error:  # NumPy passes on the errors of its decoders
             raise InputError(f"cannot read {path}: {error}") from None
         return feeds
 
@@ -106,8 +79,8 @@ class Samples:
                     if list(content) != ["arr_0"] or len(names) != 1:
                         return dict(content)
                     content = content["arr_0"]
-        else:
-            content = self.pixels.read(path, self.ports[0]) if len(names) == 1 else None
+        elif len(names) == 1:
+            content = read_picture(path, picture_input(self.ports, self.outputs, self.preprocessing))
         if len(names) != 1:
             raise InputError(f"it is one array, but the model takes {', '.join(map(repr, names))}: use .npz files")
         return {names[0]: content}
@@ -118,7 +91,7 @@ def list_samples(folder: str | os.PathLike[str]) -> list[Path]:
         paths = sorted(path for path in Path(folder).iterdir() if not path.name.startswith("."))
     except OSError as error:
         raise InputError(f"cannot read the folder {os.fsdecode(folder)}: {error.strerror}") from None
-    if not (paths := [path for path in paths if path.suffix.lower() in _ARRAY_SUFFIXES + _IMAGE_SUFFIXES]):
+    if not (paths := [path for path in paths if path.suffix.lower() in _ARRAY_SUFFIXES + PICTURE_SUFFIXES]):
         raise InputError(f"{os.fsdecode(folder)} holds no samples: there is no .npz, .npy or image file in it")
     return paths
 

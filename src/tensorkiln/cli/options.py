@@ -93,15 +93,23 @@ def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 def with_model_options(command: Callable[..., None], without: Collection[str] = ()) -> Callable[..., None]:
     """Replaces a command's first parameter, a `ModelOptions`, by that class's fields, where typer can see them."""
-    shared = {name: field for name, field in inspect.signature(ModelOptions).parameters.items() if name not in without}
-    model, *options = shared.values()
-    _, *own = inspect.signature(command).parameters.values()
+    return expanded(command, next(iter(inspect.signature(command).parameters)), ModelOptions, without)
+
+
+def expanded(
+    command: Callable[..., None], parameter: str, build: Callable[..., object], without: Collection[str] = ()
+) -> Callable[..., None]:
+    """Replaces a parameter by those of what builds its value: the required ones come first, and the others last."""
+    shared = [item for item in inspect.signature(build).parameters.values() if item.name not in without]
+    own = [item for item in inspect.signature(command).parameters.values() if item.name != parameter]
 
     @functools.wraps(command)
-    def expanded(**arguments: Any) -> None:
-        command(ModelOptions(**{name: arguments.pop(name) for name in shared}), **arguments)
+    def wrapper(**arguments: Any) -> None:
+        value = build(**{item.name: arguments.pop(item.name) for item in shared})
+        command(**arguments, **{parameter: value})
 
-    parameters = [item.replace(kind=item.KEYWORD_ONLY) for item in (model, *own, *options)]
-    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return expanded
+    required = [item for item in shared if item.default is item.empty]
+    parameters = [item.replace(kind=item.KEYWORD_ONLY) for item in (*required, *own, *shared[len(required) :])]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {item.name: item.annotation for item in parameters}
+    return wrapper

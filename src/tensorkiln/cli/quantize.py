@@ -11,13 +11,16 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 import tensorkiln
+from tensorkiln._media.preprocessing import Preprocessing
 from tensorkiln._quantize.tables import layer_rows, output_rows, summary_rows
 from tensorkiln.cli.options import AsJson, ModelOptions
+from tensorkiln.cli.picture_options import with_picture_options
 from tensorkiln.cli.terminal import printable, show_json, show_table
 
 UNSHARED = ("backend", "target", "precision", "trust_code")
 
 
+@with_picture_options
 def quantize(
     options: ModelOptions,
     *,
@@ -44,9 +47,7 @@ def quantize(
             metavar="E", help="Leave layers in floats until the relative error is at most this, such as 0.02."
         ),
     ] = None,
-    mean: Annotated[str, typer.Option(metavar="M[,M,M]", help="Images become (pixel - mean) * scale.")] = "0",
-    scale: Annotated[str | None, typer.Option(metavar="S[,S,S]", help="By default 1/255; pixels are 0 to 255.")] = None,
-    channel_order: Annotated[str, typer.Option(metavar="NAME", help="rgb or bgr, as the model takes them.")] = "rgb",
+    preprocessing: Preprocessing,
     report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write the report as a page too.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -62,9 +63,10 @@ def quantize(
             bias_correction=bias_correction,
             block_size=block_size,
             max_error=max_error,
-            mean=_numbers(mean, "--mean"),
-            scale=None if scale is None else _numbers(scale, "--scale"),
-            channel_order=channel_order,
+            mean=preprocessing.mean,
+            scale=preprocessing.scale,
+            channel_order=preprocessing.channel_order,
+            resize=preprocessing.resize,
             report=report,
             shapes=options.shapes,
             outputs=options.output_tensor,
@@ -78,13 +80,6 @@ def quantize(
     show_table(layer_rows(result), "layers")
     show_table(output_rows(result), "\noutputs")
     show_table(summary_rows(result), "\nsummary")
-
-
-def _numbers(text: str, option: str) -> list[float]:
-    try:
-        return list(map(float, text.split(",")))
-    except ValueError:
-        raise typer.BadParameter(f"{text!r} is not a number, or several with commas", param_hint=option) from None
 
 
 @contextmanager

@@ -1,0 +1,59 @@
+"""What a user says about how pictures become a model's input."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+
+from tensorkiln.errors import UnsupportedError
+
+_CHOICES = {
+    "frames": ("rgb", "bgr", "nv12", "i420"),
+    "resize": ("crop", "stretch", "letterbox", "letterbox-corner"),
+    "channel_order": ("rgb", "bgr"),
+}
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """How a picture of any size becomes a model's input. What is left as None is chosen for the model.
+
+    Args:
+        frames: what the caller passes: "rgb" or "bgr", of the shape (height, width, 3), or "nv12" or "i420", of the
+            shape (height * 3 / 2, width). All are uint8, behind the model's own batch axis.
+        resize: "crop" keeps the centre, "stretch" distorts, and "letterbox" pads on both sides. "letterbox-corner"
+            pads below or on the right.
+        channel_order: "rgb" or "bgr", as the model takes them.
+        mean, scale: pixels, from 0 to 255, become `(pixel - mean) * scale`, which a quantised input then quantises.
+            Each is one number, or one for each channel in the model's order.
+        input: the name of the input, where several could take a picture.
+    """
+
+    frames: str = "rgb"
+    _: KW_ONLY
+    resize: str | None = None
+    channel_order: str | None = None
+    mean: float | Sequence[float] | None = None
+    scale: float | Sequence[float] | None = None
+    input: str | None = None
+
+    def __post_init__(self) -> None:
+        """Numbers become tuples of floats, since the `repr` is part of the cache's key."""
+        for name, known in _CHOICES.items():
+            if (given := getattr(self, name)) not in known and (given is not None or name == "frames"):
+                raise UnsupportedError(f"{name}={given!r}: it must be one of {', '.join(known)}")
+        for name in ("mean", "scale"):
+            if (given := getattr(self, name)) is not None:
+                object.__setattr__(self, name, _numbers(name, given))
+
+
+def _numbers(name: str, given: float | Sequence[float]) -> tuple[float, ...]:
+    try:
+        numbers = np.asarray_chkfinite(given, float).ravel()
+    except (TypeError, ValueError):
+        numbers = np.empty(0)
+    if len(numbers) not in (1, 3):
+        raise UnsupportedError(f"{name}={given!r}: it must be one finite number, or one for each of 3 channels")
+    return tuple(numbers.tolist())
