@@ -1,0 +1,162 @@
+"""A job from start to end."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tensorkiln
+from tensorkiln._batch.cluster import run_on_ray
+from tensorkiln._batch.items import Reader, Runner
+from tensorkiln._batch.listing import InputFile, is_table, share_out
+from tensorkiln._batch.local import run_here
+from tensorkiln._batch.results import claim
+from tensorkiln._batch.rows import Layout, describe_outputs
+from tensorkiln._batch.tables import Columns, choose_columns, count_rows
+from tensorkiln._loading import read_opened
+from tensorkiln.errors import Error
+from tensorkiln.formats.source import Source
+from tensorkiln.ir.types import Array
+
+_SAMPLES = 8
+_TASK_SECONDS, _TASK_BYTES, _FEWEST_TASKS = 0.25, 8 << 20, 64
+_SHORTEST_THREADED_SECONDS = 300e-6
+"""Quicker items are mostly Python, and threads would only contend for its lock."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """`model_settings` holds all that the outputs depend on: rows made with others are never mixed with these.
+
+    `threads` run items side by side or, with `on_ray`, are each worker's share of CPUs.
+    """
+
+    runner: Runner
+    model_settings: Mapping[str, Any]
+    inputs: Path
+    files: Sequence[InputFile]
+    output: Path
+    columns: Mapping[str, str]
+    keep: Sequence[str]
+    keep_batch_axis: bool
+    restart: bool
+    retry_failed: bool
+    threads: int
+    on_ray: bool
+    workers: int | None
+
+
+@dataclass(frozen=True)
+class _Survey:
+    """The outputs of the first items that run, and what one item costs."""
+
+    samples: list[Mapping[str, Any]]
+    seconds: float
+    bytes: int
+
+
+def model_digest(model: str, signature: str | None) -> str:
+    """Of its content and its files of weights, wherever they lie."""
+    source = Source(model)
+    read_opened(source, None, None, signature)  # which finds the files beside it
+    members = sorted(path for path in source.folder.rglob("*") if path.is_file()) if source.folder else []
+    digests = [source.digest(name) for name in (None, *sorted(source.names_beside))]
+    digests += [Source(path).digest() for path in members if path.stat().st_size]
+    return hashlib.sha256("".join(digests).encode()).hexdigest()[:16]
+
+
+def run_job(job: Job, progress: Callable[[int, int, bool], None]) -> dict[str, Any]:
+    """Returns the summary. `progress` gets the items done, their total, and whether all of those are saved."""
+    started, model = time.monotonic(), job.runner.model
+    files, columns = _open_tables(job)
+    reader = Reader(str(job.inputs.absolute()), columns)
+    settings = _settings(job, columns)
+    if job.inputs.resolve().is_relative_to(job.output.resolve()):
+        raise Error(f"will not write to {job.output}: it holds the inputs")
+    with claim(job.output) as results:
+        if job.restart:
+            results.clear()
+        is_pending, outputs = results.resume(settings, files, retry_failed=job.retry_failed)
+        total, resumed = len(is_pending), results.saved
+        progress(resumed, total, bool(resumed))
+        survey = _survey(reader, job.runner, files, is_pending)
+        if outputs is None:
+            results.clear()
+            outputs = describe_outputs(model.inputs, model.outputs, survey.samples, keep_batch_axis=job.keep_batch_axis)
+        layout = Layout(columns.kept if columns else None, outputs)
+        results.begin(settings, files, layout)
+        if not total:
+            results.add(layout.schema.empty_table())
+        size = min(_TASK_SECONDS / survey.seconds, _TASK_BYTES / survey.bytes, (total - resumed) / _FEWEST_TASKS)
+        work = share_out(files, is_pending, max(1, int(size))), reader, job.runner, layout
+        if job.on_ray and resumed < total:
+            tables = run_on_ray(*work, job.threads, job.workers)
+        else:
+            tables = run_here(*work, job.threads if survey.seconds >= _SHORTEST_THREADED_SECONDS else 1)
+        done = resumed
+        with closing(tables):
+            try:
+                for table in tables:
+                    done += len(table)
+                    progress(done, total, results.add(table))
+            finally:
+                results.save()
+    if results.saved != total:
+        raise Error(f"{job.output} has {results.saved} rows for {total} items: run the job again")
+    return {
+        "output": str(job.output),
+        "items": total,
+        "succeeded": total - results.failed,
+        "failed": results.failed,
+        "resumed": resumed,
+        "processed": total - resumed,
+        "seconds": round(time.monotonic() - started, 3),
+        "columns": layout.schema.names,
+        "first_failure": results.first_failure,
+    }
+
+
+def _open_tables(job: Job) -> tuple[Sequence[InputFile], Columns | None]:
+    if is_table(job.files[0].name):
+        files, schema = count_rows(job.files)
+        return files, choose_columns(schema, job.runner.model.inputs, job.columns, job.keep)
+    if job.columns or job.keep:
+        raise Error(f"--column and --keep are for Parquet, but {job.inputs} has pictures or arrays")
+    return job.files, None
+
+
+def _settings(job: Job, columns: Columns | None) -> dict[str, Any]:
+    """Each by the name that a refusal calls it."""
+    pictures = {f"--{name.replace('_', '-')}": value for name, value in asdict(job.runner.preprocessing).items()}
+    return {
+        **job.model_settings,
+        **pictures,
+        "--column": columns.fed if columns else None,
+        "--keep": [f"{field.name}: {field.type}" for field in columns.kept] if columns else None,
+        "--keep-batch-axis": job.keep_batch_axis,
+        "tensorkiln's version": tensorkiln.__version__,
+    }
+
+
+def _survey(reader: Reader, runner: Runner, files: Sequence[InputFile], is_pending: Array) -> _Survey:
+    samples, times = [], []
+    for task in share_out(files, is_pending, 1):
+        (piece,) = reader.read(task)
+        started = time.perf_counter()
+        (row,) = runner.rows(piece)
+        if row.error is None:
+            samples.append(row.outputs)
+            times.append(time.perf_counter() - started)
+        if len(samples) == _SAMPLES:
+            break
+    results = itertools.chain.from_iterable(sample.values() for sample in samples)
+    size = sum(result.nbytes for result in results if isinstance(result, np.ndarray)) // max(len(samples), 1)
+    return _Survey(samples, float(np.median(times or [1e-3])), 1 + size)

@@ -1,0 +1,135 @@
+"""`tensorkiln batch`."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+
+from tensorkiln._loading import check_code_options
+from tensorkiln._media.preprocessing import Preprocessing
+from tensorkiln.cli import files
+from tensorkiln.cli.options import AsJson, ModelOptions, with_model_options
+from tensorkiln.cli.picture_options import with_picture_options
+from tensorkiln.cli.terminal import progress, show_json, show_table
+from tensorkiln.errors import Error
+from tensorkiln.ir.program import Port
+
+
+def batch(
+    options: ModelOptions,
+    preprocessing: Preprocessing,
+    inputs: Annotated[
+        Path, typer.Argument(metavar="INPUTS", help="A folder of pictures, .npy or .npz files; or Parquet.")
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Write Parquet here, or resume there.")],
+    column: Annotated[
+        list[str] | None,
+        typer.Option(metavar="INPUT=COLUMN", help="The Parquet column that feeds an input. Repeatable."),
+    ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Copy this Parquet column; by default, all the plain ones. Repeatable."),
+    ] = None,
+    keep_batch_axis: Annotated[
+        bool, typer.Option("--keep-batch-axis", help="Store outputs with their leading axis of one.")
+    ] = False,
+    retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Run the items that failed again.")] = False,
+    restart: Annotated[bool, typer.Option("--restart", help="Delete the earlier results in DIR first.")] = False,
+    on_ray: Annotated[bool, typer.Option("--ray", help="Run on Ray Data; --threads is then for each worker.")] = False,
+    workers: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Ray's workers; by default, as many as fit.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a model on every item of a folder or a table, and write a row of Parquet for each."""
+    from tensorkiln._batch import cluster, items, job, listing  # imports pyarrow
+    from tensorkiln._media.pictures import PICTURE_SUFFIXES
+    from tensorkiln.backends.cpu.target import available_cpus
+
+    columns = dict(map(_parse_column, column or ()))
+    if workers and not on_ray:
+        raise typer.BadParameter("it is for --ray; in one process, use --threads", param_hint="--workers")
+    check_code_options(options.threads, options.precision)
+    if on_ray:
+        cluster.import_ray()
+    with progress(f"Listing {inputs}"):
+        listed = listing.list_inputs(inputs, PICTURE_SUFFIXES)
+    threads = options.threads or (1 if on_ray else available_cpus())
+    runner = items.Runner(replace(options, threads=threads if on_ray else 1).load(), preprocessing, _read_arrays)
+    settings = {
+        "the model's digest": job.model_digest(options.model, options.signature),
+        "--backend": options.backend,
+        "--target": options.target,
+        "--precision": options.precision,
+        "--shape": options.shapes,
+        "--output-tensor": options.output_tensor or None,
+        "--signature": options.signature,
+    }
+    wanted = job.Job(
+        runner,
+        settings,
+        inputs,
+        listed,
+        output,
+        columns=columns,
+        keep=keep or (),
+        keep_batch_axis=keep_batch_axis,
+        restart=restart,
+        retry_failed=retry_failed,
+        threads=threads,
+        on_ray=on_ray,
+        workers=workers,
+    )
+    with _item_counter() as advance:
+        summary = job.run_job(wanted, advance)
+    _show_summary(summary, as_json=as_json)
+
+
+command = with_picture_options(with_model_options(batch))
+
+
+def _parse_column(text: str) -> tuple[str, str]:
+    name, equals, column = text.partition("=")
+    if not equals:
+        raise typer.BadParameter(f"{text!r} is not of the form INPUT=COLUMN", param_hint="--column")
+    return name, column
+
+
+def _read_arrays(path: str, ports: Sequence[Port]) -> dict[str, Any]:
+    return files.to_feeds(files.read_inputs([path]), ports)
+
+
+def _show_summary(summary: dict[str, Any], *, as_json: bool) -> None:
+    first = summary["first_failure"]
+    place = first and first["path"] + ("" if first.get("row") is None else f", row {first['row']}")
+    if as_json:
+        show_json(summary)
+    else:
+        rows = [(name, str(summary[name])) for name in ("output", "items", "resumed", "failed", "seconds")]
+        show_table([*rows, ("first failure", f"{place}: {first['error']}")] if first else rows)
+    if first and not summary["succeeded"]:
+        raise Error(f"every item failed. The first is {place}: {first['error']}")
+
+
+@contextmanager
+def _item_counter() -> Iterator[Callable[[int, int, bool], None]]:
+    """A bar on a terminal. A log gets a line for each file of results."""
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
+    display = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    bar, is_terminal = display.add_task("", total=None), sys.stderr.isatty()
+
+    def advance(done: int, total: int, is_saved: bool) -> None:
+        if display.tasks[0].total is None:  # what was resumed says nothing about the speed
+            display.reset(bar, total=total, completed=done)
+        display.update(bar, completed=done)
+        if not is_terminal and (is_saved or done == total):
+            print(f"{done}/{total} items", file=sys.stderr)
+
+    with display if is_terminal else nullcontext():
+        yield advance
