@@ -1,0 +1,63 @@
+"""The states that a model keeps between the requests of a sequence."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from starlette.exceptions import HTTPException
+
+from tensorkiln._model import State
+from tensorkiln._serve.responses import busy
+from tensorkiln.errors import InputError
+
+_MOST_SEQUENCES = 1024
+_MOST_IDLE_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Step:
+    sequence: int | str
+    starts: bool
+    ends: bool
+
+
+class Sequences:
+    """For the event loop's thread only."""
+
+    def __init__(self, new_state: Callable[[], State]) -> None:
+        self._new_state = new_state
+        self._open: dict[int | str, tuple[State, float]] = {}
+        """Each with the time of its last use, the longest idle first."""
+
+    @contextmanager
+    def state_for(self, step: Step | None) -> Iterator[State | None]:
+        """A step that fails neither starts nor ends its sequence, so it can be sent again."""
+        if step is None:
+            yield None
+            return
+        state = self._enter(step)
+        is_over = step.starts
+        try:
+            yield state
+            is_over = step.ends
+        finally:
+            if is_over:
+                self._open.pop(step.sequence, None)
+
+    def _enter(self, step: Step) -> State:
+        now = time.monotonic()
+        while self._open and now - self._open[oldest := next(iter(self._open))][1] > _MOST_IDLE_SECONDS:
+            del self._open[oldest]
+        if step.starts and step.sequence in self._open:
+            raise HTTPException(409, f"sequence {step.sequence!r} is open already: end it, or choose another id")
+        if step.starts and len(self._open) >= _MOST_SEQUENCES:
+            raise busy(f"{_MOST_SEQUENCES} sequences are open already")
+        if not step.starts and step.sequence not in self._open:
+            raise InputError(
+                f"sequence {step.sequence!r} is not open: its first request needs sequence_start, "
+                f"and it is dropped after {_MOST_IDLE_SECONDS} idle seconds"
+            )
+        state = self._new_state() if step.starts else self._open.pop(step.sequence)[0]
+        self._open[step.sequence] = (state, now)
+        return state

@@ -1,0 +1,102 @@
+"""The routes of the Open Inference Protocol, version 2."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from tensorkiln._serve.bodies import read_body
+from tensorkiln._serve.messages import JSON_LENGTH_HEADER, VERSION, Interface
+from tensorkiln._serve.responses import json_response
+from tensorkiln._serve.runner import Runner
+from tensorkiln._serve.sequences import Sequences
+from tensorkiln._serve.service import Admission, Service
+from tensorkiln._serve.tensors import DATATYPES
+from tensorkiln.ir.program import Port
+
+_PLATFORM = "tensorkiln"
+
+
+class _Endpoint:
+    def __init__(self, service: Service, runner: Runner) -> None:
+        self.runner, self.interface = runner, Interface(runner.name, runner.model)
+        self.admission, self.sequences = Admission(service, runner.name), Sequences(runner.new_state)
+
+
+def v2_routes(service: Service, runners: Sequence[Runner]) -> list[Route]:
+    """A name in a path is only ever a key of the models that the server started with."""
+    endpoints = {runner.name: _Endpoint(service, runner) for runner in runners}
+    server = {"name": _PLATFORM, "version": version("tensorkiln"), "extensions": ["binary_tensor_data", "sequence"]}
+
+    def find(request: Request) -> _Endpoint:
+        name, wanted = request.path_params["name"], request.path_params.get("version", VERSION)
+        if name not in endpoints:
+            raise HTTPException(404, f"there is no model {name!r}: the server has {', '.join(map(repr, endpoints))}")
+        if wanted != VERSION:
+            raise HTTPException(404, f"model {name!r} has no version {wanted!r}: its only one is {VERSION}")
+        return endpoints[name]
+
+    async def infer(request: Request) -> Response:
+        endpoint = find(request)
+        with endpoint.admission.place_for(request):
+            body = await read_body(request, service.most_body_bytes)
+            inference = endpoint.interface.read_request(body, request.headers.get(JSON_LENGTH_HEADER))
+            del body
+            with endpoint.sequences.state_for(inference.step) as state:
+                results = await endpoint.runner.run(inference.feeds, state)
+            return endpoint.interface.write_response(inference, results)
+
+    async def readiness(request: Request) -> Response:
+        return json_response({"name": find(request).runner.name, "ready": True})
+
+    async def metadata(request: Request) -> Response:
+        return json_response(_metadata(find(request).interface))
+
+    async def configuration(request: Request) -> Response:
+        return json_response(_configuration(find(request).interface))
+
+    async def server_metadata(request: Request) -> Response:
+        return json_response(server)
+
+    async def index(request: Request) -> Response:
+        return json_response([{"name": name, "version": VERSION, "state": "READY"} for name in endpoints])
+
+    async def change_models(request: Request) -> Response:
+        raise HTTPException(403, "the server has the models that it was started with, and loads or unloads none")
+
+    models = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+    return [
+        *(Route(f"{model}/infer", infer, methods=["POST"]) for model in models),
+        *(Route(f"{model}/ready", readiness) for model in models),
+        *(Route(f"{model}/config", configuration) for model in models),
+        *(Route(model, metadata) for model in models),
+        Route("/v2", server_metadata),
+        Route("/v2/repository/index", index, methods=["POST"]),
+        Route("/v2/repository/models/{rest:path}", change_models, methods=["POST"]),
+    ]
+
+
+def _tensor_metadata(port: Port) -> dict[str, Any]:
+    """The protocol has no way to say that a rank or a type is unknown."""
+    shape = [-1] if port.shape is None else [size if isinstance(size, int) else -1 for size in port.shape]
+    return {"name": port.name, "datatype": DATATYPES.get(port.dtype, "INVALID"), "shape": shape}
+
+
+def _metadata(interface: Interface) -> dict[str, Any]:
+    inputs, outputs = (list(map(_tensor_metadata, side.values())) for side in (interface.inputs, interface.outputs))
+    return {"name": interface.name, "versions": [VERSION], "platform": _PLATFORM, "inputs": inputs, "outputs": outputs}
+
+
+def _configuration(interface: Interface) -> dict[str, Any]:
+    """The same in Triton's terms, where a `max_batch_size` of 0 says that `dims` has every axis."""
+
+    def described(port: Port) -> dict[str, Any]:
+        name, datatype, shape = _tensor_metadata(port).values()
+        return {"name": name, "data_type": "TYPE_" + datatype.replace("BYTES", "STRING"), "dims": shape}
+
+    inputs, outputs = (list(map(described, side.values())) for side in (interface.inputs, interface.outputs))
+    return {"name": interface.name, "platform": _PLATFORM, "max_batch_size": 0, "input": inputs, "output": outputs}

@@ -1,0 +1,104 @@
+"""`tensorkiln serve`."""
+
+from __future__ import annotations
+
+import importlib.util
+import ipaddress
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tensorkiln.cli.options import ModelOptions, with_model_options
+from tensorkiln.cli.terminal import printable, show
+from tensorkiln.errors import Error
+
+if TYPE_CHECKING:
+    from tensorkiln._serve.batching import Batching
+
+_TOKEN_VARIABLE = "TENSORKILN_TOKEN"
+_PACKAGES = ("prometheus_client", "starlette", "uvicorn")
+
+
+def serve(
+    options: ModelOptions,
+    more: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help="More models.")] = None,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free one.")] = 8000,
+    token: Annotated[
+        str | None, typer.Option(metavar="TEXT", help=f"Require this bearer token; by default, ${_TOKEN_VARIABLE}.")
+    ] = None,
+    max_queue: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Answer 503 while a model has this many requests pending.")
+    ] = 256,
+    max_body_bytes: Annotated[int, typer.Option(min=1, metavar="N", help="Answer 413 to a larger body.")] = 64 << 20,
+    max_batch: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Join requests up to this many rows; 1 joins none.")
+    ] = 32,
+    workers: Annotated[int, typer.Option(min=1, metavar="N", help="How many runs of a model go on at once.")] = 1,
+) -> None:
+    """Serve models over HTTP, by the Open Inference Protocol v2. Each is named by its file's stem."""
+    if not all(map(importlib.util.find_spec, _PACKAGES)):
+        raise Error("serving needs more packages: pip install 'tensorkiln[serve]'")
+    from tensorkiln._serve.listening import listen, serve_until_stopped, url_of
+    from tensorkiln._serve.runner import Runner
+    from tensorkiln._serve.service import Service
+    from tensorkiln._serve.v2 import v2_routes
+
+    paths, token = _by_name([options.model, *(more or ())]), _chosen_token(token)
+    service = Service(token=token, most_pending=max_queue, most_body_bytes=max_body_bytes)
+    with listen(host, port) as listener, ExitStack() as stack:
+        if token is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            warnings.warn(f"there is no token, so anyone who can reach {host} can run the models", stacklevel=1)
+        runners = []
+        for name, path in paths.items():
+            own = replace(options, model=path)
+            runner = Runner(name, own.load(), _plan_batching(name, own, max_batch), service.metrics, workers)
+            runners.append(stack.enter_context(closing(runner)))
+
+        def announce() -> None:
+            show(f"Serving on {url_of(listener)}")
+            sys.stdout.flush()
+
+        serve_until_stopped(service.application(v2_routes(service, runners)), listener, announce)
+
+
+def _by_name(paths: Sequence[str]) -> dict[str, str]:
+    named: dict[str, str] = {}
+    for path in paths:
+        if (name := printable(Path(os.path.abspath(path)).stem)) in named:
+            raise Error(f"{named[name]} and {path} would both be named {name!r}: rename one, or link to it")
+        named[name] = path
+    return named
+
+
+def _chosen_token(given: str | None) -> str | None:
+    """An empty one is most often a variable that was never set, and must not leave the server open."""
+    token = os.environ.get(_TOKEN_VARIABLE) if given is None else given
+    if token is not None and not token.strip():
+        raise Error(f"the token is empty: give one, or leave out both --token and {_TOKEN_VARIABLE}")
+    return token and token.strip()
+
+
+def _plan_batching(name: str, options: ModelOptions, most_rows: int) -> Batching | None:
+    from tensorkiln._serve.batching import Batching
+    from tensorkiln._serve.rows import NotBatchableError
+
+    try:
+        if most_rows == 1:
+            raise NotBatchableError("--max-batch is 1")
+        batching = Batching(options.read(), most_rows)
+    except NotBatchableError as error:
+        show(f"{name}: requests run one by one, as {error}")
+        return None
+    show(f"{name}: concurrent requests are batched")
+    return batching
+
+
+command = with_model_options(serve)

@@ -1,0 +1,50 @@
+"""Starts `tensorkiln serve` on a free port of the loopback interface, and talks to it."""
+
+import http.client
+import json
+import os
+import subprocess
+import sys
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from prometheus_client.parser import text_string_to_metric_families
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    address: str
+    greeting: str
+
+    def connect(self):
+        return closing(http.client.HTTPConnection(self.address, timeout=60))
+
+    def ask(self, path, body=None, headers=None):
+        """The status and the body. A dict is posted as JSON."""
+        with self.connect() as connection:
+            content = json.dumps(body) if isinstance(body, dict) else body
+            connection.request("GET" if body is None else "POST", path, content, headers or {})
+            response = connection.getresponse()
+            is_json = response.headers["Content-Type"] == "application/json"
+            return response.status, json.load(response) if is_json else response.read()
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.ask("/metrics")[1].decode())
+        samples = (sample for family in families for sample in family.samples)
+        return sum(sample.value for sample in samples if sample.name == name and sample.labels == labels)
+
+
+@contextmanager
+def serving(*arguments, **environment):
+    command = [sys.executable, "-m", "tensorkiln", "serve", *map(str, arguments), "--port", "0"]
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, **streams, text=True, env=os.environ | environment) as process:
+        try:
+            greeting = ""
+            while not (line := process.stdout.readline()).startswith("Serving on"):
+                assert line, greeting
+                greeting += line
+            yield Server(process, line.strip().rpartition("/")[2], greeting)
+        finally:
+            process.kill()
