@@ -4,9 +4,20 @@ The names exported here are the public interface. The subpackages, but for `comp
 """
 
 from tensorkiln._loading import load
+from tensorkiln._media.preprocessing import Preprocessing
 from tensorkiln._model import Model, State
 from tensorkiln._quantize import quantize
 from tensorkiln.errors import Error, InputError, ModelError, UnsupportedError
 
-__all__ = ["Error", "InputError", "Model", "ModelError", "State", "UnsupportedError", "load", "quantize"]
+__all__ = [
+    "Error",
+    "InputError",
+    "Model",
+    "ModelError",
+    "Preprocessing",
+    "State",
+    "UnsupportedError",
+    "load",
+    "quantize",
+]
 __version__ = "0.1.0"

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from tensorkiln import formats
+from tensorkiln._media.preprocessing import Preprocessing
 from tensorkiln._model import Model
 from tensorkiln._variants import CacheShelf, SavedCode, Shelf
 from tensorkiln.backends import Backend
@@ -40,6 +41,7 @@ def load(
     *,
     signature: str | None = None,
     trust_code: bool = False,
+    preprocessing: Preprocessing | None = None,
 ) -> Model:
     """Reads a model and compiles it.
 
@@ -53,8 +55,13 @@ def load(
         outputs: any tensors of the model, by their names in the file, in place of its own outputs.
         signature: which entry point of a TFLite or Circle file to load; by default, its main subgraph.
         trust_code: run the machine code that a .kiln file carries, which can do anything that this process can.
+        preprocessing: compiled into the model, whose picture input then takes uint8 frames of any size.
     """
-    arguments = _Arguments(backend, threads, precision, target, *_wanted(shapes, outputs), signature, trust_code)
+    if not isinstance(preprocessing, Preprocessing | None):
+        raise UnsupportedError(f"preprocessing={preprocessing!r}: it must be a tensorkiln.Preprocessing")
+    arguments = _Arguments(
+        backend, threads, precision, target, *_wanted(shapes, outputs), signature, preprocessing, trust_code
+    )
     return arguments.load(source)
 
 
@@ -69,6 +76,7 @@ class _Arguments:
     shapes: dict[str, tuple[int, ...]]
     outputs: list[str] | None
     signature: str | None
+    preprocessing: Preprocessing | None
     trust_code: bool
 
     def load(self, source: Location, digests: Mapping[str | None, str] | None = None) -> Model:
@@ -77,7 +85,7 @@ class _Arguments:
         opened = Source(source)
         if any(opened.digest(name) != digest for name, digest in (digests or {}).items()):
             raise ModelError(f"{opened.name} has changed since the model was pickled")
-        wanted = self.shapes, self.outputs, self.signature
+        wanted = self.shapes, self.outputs, self.signature, self.preprocessing
         shelf = None
         if self.backend == "cpu":
             shelf = _shelf(opened, wanted, cast("CpuBackend", backend), trust_code=self.trust_code)
@@ -112,7 +120,8 @@ class _Provenance:
                 return self._arguments.load, (self._name, digests)
         with tempfile.TemporaryDirectory() as folder:
             model.save(saved := Path(folder, "model.kiln"))
-            return replace(self._arguments, shapes={}, outputs=None, signature=None).load, (saved.read_bytes(),)
+            plain = replace(self._arguments, shapes={}, outputs=None, signature=None, preprocessing=None)
+            return plain.load, (saved.read_bytes(),)
 
 
 def _shelf(source: Source, options: tuple[object, ...], backend: CpuBackend, *, trust_code: bool) -> Shelf | None:
@@ -175,7 +184,11 @@ def _integers(name: str, sizes: Sequence[int]) -> tuple[int, ...]:
 
 
 def _read(
-    source: Source, shapes: dict[str, tuple[int, ...]], outputs: list[str] | None, signature: str | None
+    source: Source,
+    shapes: dict[str, tuple[int, ...]],
+    outputs: list[str] | None,
+    signature: str | None,
+    preprocessing: Preprocessing | None = None,
 ) -> Program:
     source.check_unchanged()
     program = formats.read(source, signature)
@@ -184,6 +197,10 @@ def _read(
         if unknown := [name for name in shapes if name not in names]:
             raise InputError(f"shapes= names {unknown[0]!r}, but the model's inputs are {', '.join(map(repr, names))}")
         program.inputs = [_fixed(port, shapes[port.name]) if port.name in shapes else port for port in program.inputs]
+    if preprocessing:
+        from tensorkiln._media.frames import take_frames  # imports the compiler
+
+        take_frames(program, preprocessing)
     if outputs is not None:
         _choose_outputs(program, outputs)
     program.graph.remove_dead_nodes()
@@ -203,6 +220,6 @@ def _fixed(port: Port, shape: tuple[int, ...]) -> Port:
 def _choose_outputs(program: Program, names: list[str]) -> None:
     if unknown := [name for name in names if not isinstance(name, str) or name not in program.tensors]:
         raise ModelError(f"outputs= names {', '.join(map(repr, unknown))}, which the model does not have")
-    declared = {port.name: port for port in (*program.inner_ports, *program.inputs, *program.outputs)}
+    declared = {port.name: port for port in (*program.inputs, *program.inner_ports, *program.outputs)}
     program.outputs = [declared.get(name, Port(name, None, None)) for name in names]
     program.graph.set_outputs([program.tensors[name] for name in names])

@@ -35,12 +35,19 @@ class Layout:
     is_planar: bool
 
 
+def frame_dimensions(frames: str) -> tuple[str, str]:
+    """The names of the open sizes of an input that takes frames. In a saved model they alone tell the format."""
+    return f"{frames}_height" + "*3/2" * (frames in ("nv12", "i420")), f"{frames}_width"
+
+
 def layout_of(port: Port) -> Layout | None:
     """None for an input that cannot be a picture. Open channels are 3; a stack of matrices is of grey pictures."""
     shape = port.shape or ()
     if port.kind != "tensor" or len(shape) not in (3, 4) or port.dtype is None or port.dtype.kind in "Obc":
         return None
     first, middle, last = shape[-3:]
+    if (middle, last) in map(frame_dimensions, ("nv12", "i420")):
+        return None
     if first != 3 and last in (1, 3):
         return Layout(shape[:-3], (first, middle), int(last), is_planar=False)
     if first in (1, 3):
@@ -72,11 +79,15 @@ class PictureInput:
         ordered = pixels[..., ::-1] if self.channel_order == "bgr" else pixels
         values = (ordered - np.array(self.mean, FLOAT32)) * np.array(self.scale, FLOAT32)
         if not is_float(self.dtype):
-            limits = np.iinfo(self.dtype)
-            values = np.clip(np.rint(values / np.float32(self.step)) + self.zero_point, limits.min, limits.max)
+            values = integers(values, self.step, self.zero_point, self.dtype)
         values = np.moveaxis(values, -1, 0) if self.layout.is_planar else values
         batch = [size if isinstance(size, int) else 1 for size in self.layout.batch]
         return np.ascontiguousarray(np.broadcast_to(values, (*batch, *values.shape)), self.dtype)
+
+
+def integers(values: Array, step: float, zero_point: int, dtype: DType) -> Array:
+    limits = np.iinfo(dtype)
+    return np.asarray(np.clip(np.rint(values / np.float32(step)) + zero_point, limits.min, limits.max), dtype)
 
 
 def picture_input(inputs: Sequence[Port], outputs: Sequence[Port], preprocessing: Preprocessing) -> PictureInput:
@@ -85,6 +96,7 @@ def picture_input(inputs: Sequence[Port], outputs: Sequence[Port], preprocessing
     assert port.dtype is not None
     detector = detector_family(outputs, *layout.size)
     resize, channel_order, (mean, scale) = _DEFAULTS[detector]
+    channel_order = "bgr" if layout.size == frame_dimensions("bgr") else channel_order
     step, zero_point = 1.0, 0
     if not is_float(port.dtype):
         if port.dtype.itemsize == 1 and preprocessing.mean is None and preprocessing.scale is None:

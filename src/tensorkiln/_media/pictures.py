@@ -13,7 +13,7 @@ from tensorkiln._media.picture_input import PADDING, PictureInput
 from tensorkiln.errors import InputError
 from tensorkiln.ir.types import UINT8, Array
 
-PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
 
 _LARGEST_WIDE_PIXEL = 2**16 - 1
 
@@ -26,11 +26,13 @@ def read_picture(file: str | os.PathLike[str] | IO[bytes], wanted: PictureInput)
 def decode_picture(file: str | os.PathLike[str] | IO[bytes]) -> Image.Image:
     """As a viewer shows it: upright, in 8-bit RGB, and on white where it is transparent."""
     name = os.fsdecode(file) if isinstance(file, str | os.PathLike) else "the picture"
+    # Pillow hands some other formats to outside programs.
+    formats = sorted({kind for suffix, kind in Image.registered_extensions().items() if suffix in PICTURE_SUFFIXES})
     try:
-        with Image.open(file) as opened:
+        with Image.open(file, formats=formats) as opened:
             return _in_rgb(ImageOps.exif_transpose(opened))
     except UnidentifiedImageError:
-        raise InputError(f"cannot read {name}: it is not a picture in a format that Pillow knows") from None
+        raise InputError(f"cannot read {name}: it is not a picture in any of {', '.join(formats)}") from None
     except Exception as error:  # Pillow passes on the errors of its decoders
         raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln._loading import check_code_options, read_opened
+from tensorkiln._media.frames import computed_outputs
 from tensorkiln._media.preprocessing import Preprocessing
 from tensorkiln._model import Model
 from tensorkiln._quantize import budget, measuring
@@ -129,7 +130,7 @@ class Job:
         """(those to calibrate on, those to measure on), all read once so that a bad one stops the work early."""
         data = self._settings.data
         paths = [] if data is None else list_samples(data)
-        samples = Samples(program.inputs, program.outputs, paths, self._preprocessing, self._progress)
+        samples = Samples(program.inputs, computed_outputs(program), paths, self._preprocessing, self._progress)
         for _ in samples.stream("Checking the samples"):
             pass
         if data is None or self._settings.max_error is None:

@@ -3,7 +3,8 @@
 import os
 import tempfile
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -28,7 +29,7 @@ class GivenArray:
 def read_inputs(arguments: Iterable[str] | None) -> list[GivenArray]:
     """Needs no model, so that a bad file is reported before anything is compiled."""
     given = []
-    for name, path in map(_split_argument, arguments or ()):
+    for name, path in map(split_argument, arguments or ()):
         arrays = _read_file(path)
         if name is None:
             given += [GivenArray(path, key, array) for key, array in arrays.items()]
@@ -39,7 +40,7 @@ def read_inputs(arguments: Iterable[str] | None) -> list[GivenArray]:
     return given
 
 
-def _split_argument(argument: str) -> tuple[str | None, str]:
+def split_argument(argument: str) -> tuple[str | None, str]:
     """A name and a path may both hold "=": the longest ending that exists is the path."""
     splits = [(argument[:at], argument[at + 1 :]) for at, character in enumerate(argument) if character == "="]
     if not splits or os.path.exists(argument):
@@ -72,8 +73,7 @@ def to_feeds(given: Iterable[GivenArray], ports: Sequence[Port]) -> dict[str, An
         name = item.name
         if name is None or (name == _UNNAMED_KEY and name not in by_name):
             if len(ports) != 1:
-                takes = ", ".join(map(repr, by_name)) or "no inputs"
-                raise InputError(f"say which input {item.path} is, as NAME={item.path}: the model takes {takes}")
+                raise unnamed_input(item.path, ports)
             name = ports[0].name
         port = by_name.get(name)
         array = _from_stored(item.array, port.dtype) if port and port.dtype else item.array
@@ -84,6 +84,11 @@ def to_feeds(given: Iterable[GivenArray], ports: Sequence[Port]) -> dict[str, An
         else:
             feeds[name] = array
     return feeds
+
+
+def unnamed_input(path: str, ports: Sequence[Port]) -> InputError:
+    takes = ", ".join(repr(port.name) for port in ports) or "no inputs"
+    return InputError(f"say which input {path} is, as NAME={path}: the model takes {takes}")
 
 
 def stored_dtype(dtype: DType) -> DType:
@@ -114,17 +119,23 @@ def check_destination(destination: Path, sources: Iterable[str], suffixes: Seque
 
 
 def write_outputs(destination: Path, arrays: Mapping[str, Array]) -> None:
-    """The destination gets all of the new content, or keeps what it had."""
     if destination.suffix == ".npy" and len(arrays) != 1:
         raise Error(f"cannot write {destination}: a .npy file holds one array, not {len(arrays)}; use .npz")
+    with replacing(destination) as file:
+        if destination.suffix == ".npy":
+            _write_array(file, *arrays.values())
+        else:
+            _write_archive(file, arrays)
+
+
+@contextmanager
+def replacing(destination: Path) -> Iterator[IO[bytes]]:
+    """The destination gets all of the new content, or keeps what it had."""
     try:
         with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".tensorkiln-") as folder:
             draft = Path(folder, "outputs")
             with draft.open("wb") as file:
-                if destination.suffix == ".npy":
-                    _write_array(file, *arrays.values())
-                else:
-                    _write_archive(file, arrays)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(destination)

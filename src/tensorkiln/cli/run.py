@@ -7,37 +7,111 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from tensorkiln._media.preprocessing import Preprocessing
 from tensorkiln.cli import files
-from tensorkiln.cli.options import AsJson, InputFiles, ModelOptions
+from tensorkiln.cli.options import AsJson, ModelOptions
+from tensorkiln.cli.picture_options import with_picture_options
 from tensorkiln.cli.summaries import content_text, summarise_array, type_text
-from tensorkiln.cli.terminal import progress, show_json, show_table
-from tensorkiln.errors import Error
+from tensorkiln.cli.terminal import progress, show, show_json, show_table
+from tensorkiln.errors import Error, InputError
 from tensorkiln.ir.program import Port
 from tensorkiln.ir.types import Array
 
+_DRAWING_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
+_USUAL_TOP = 5
 
+
+@with_picture_options
 def run(
     options: ModelOptions,
-    inputs: InputFiles = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="INPUT",
+            help="A .npy, picture or WAV file; NAME=FILE for one of several inputs; or FILE.npz with arrays by name.",
+        ),
+    ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE.npz", help="Write the outputs here, by name.")
     ] = None,
     as_json: AsJson = False,
+    *,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The classes' names, one on each line. Prints the top classes.")
+    ] = None,
+    top: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Print so many classes (by default 5) or boxes (all).")
+    ] = None,
+    draw: Annotated[
+        Path | None, typer.Option(metavar="FILE.png", help="Write the picture with an SSD's or a YOLO's boxes.")
+    ] = None,
+    threshold: Annotated[float, typer.Option(min=0, max=1, metavar="S", help="The least score of a box.")] = 0.4,
+    sample_rate: Annotated[
+        int | None,
+        typer.Option(min=1000, max=768000, metavar="HZ", help="The rate that the model takes; by default, 16000."),
+    ] = None,
+    preprocessing: Preprocessing,
 ) -> None:
-    """Run a model once, and print a summary of each output."""
-    given = files.read_inputs(inputs)
+    """Run a model once, and print a summary of each output, the top classes or the boxes."""
+    # These import Pillow, which the other commands do without.
+    from tensorkiln._media import boxes, classes
+    from tensorkiln._media.labels import read_labels
+    from tensorkiln.cli.media_inputs import MediaInputs, preparation_text
+
+    given, names = MediaInputs(inputs), read_labels(labels) if labels else None
+    if not given.pictures and (draw or preprocessing != Preprocessing()):
+        raise InputError("--draw, --resize, --channel-order, --mean and --scale need a picture among the inputs")
+    if draw and draw.suffix.lower() not in _DRAWING_SUFFIXES:
+        raise Error(f"cannot write {draw}: its name must end in one of {', '.join(_DRAWING_SUFFIXES)}")
+    if draw:
+        files.check_destination(draw, [options.model, *given.paths], [draw.suffix])
     if output:
-        files.check_destination(output, [options.model, *(item.path for item in given)])
+        files.check_destination(output, [options.model, *given.paths])
     model = options.load()
     with progress(f"Running {options.model}"):
-        arrays = _flattened(model.run(files.to_feeds(given, model.inputs)), model.outputs)
+        all_feeds = given.feeds(model.inputs, model.outputs, preprocessing, sample_rate)
+        arrays = _stacked([_flattened(model.run(feeds), model.outputs) for feeds in all_feeds])
+    report: dict[str, Any] = {"outputs": [summarise_array(*item) for item in arrays.items()]}
+    if (draw or names or top) and given.fitted and (family := given.fitted[0][0].detector):
+        names = boxes.ssd_labels(names, options.read()) if names and family == "ssd" else names
+        values = list(classes.real_outputs(arrays, model.outputs).values())
+        report["detections"] = boxes.detections(family, values, given.fitted[0][1], names, threshold)[:top]
+    elif draw:
+        shapes = ", ".join(map(type_text, report["outputs"]))
+        advice = "If the input's size is open, fix it with --shape"
+        raise InputError(f"--draw needs an SSD or a YOLO detector, but the outputs are {shapes}. {advice}")
+    elif names or top:
+        scores = classes.class_scores(classes.real_outputs(arrays, model.outputs), names, over_time=bool(given.sounds))
+        report["classes"] = classes.top_classes(scores, names, top or _USUAL_TOP)
     if output:
         files.write_outputs(output, arrays)
-    summaries = [summarise_array(name, array) for name, array in arrays.items()]
+    if draw:
+        with files.replacing(draw) as file:
+            boxes.write_drawing(given.pictures[0][2], report["detections"], file, draw.suffix)
     if as_json:
-        show_json({"outputs": summaries, "fallbacks": model.fallbacks})
+        show_json(report | {"fallbacks": model.fallbacks} | ({"media": given.summaries} if given.summaries else {}))
+        return
+    for summary in given.summaries:
+        show(preparation_text(summary))
+    if report.get("detections") == []:
+        show(f"no box has a score of {threshold:g} or more")
+    elif found := report.get("detections") or report.get("classes"):
+        show_table(list(map(_found_row, found)))
     else:
-        show_table([(summary["name"], type_text(summary), content_text(summary)) for summary in summaries])
+        show_table([(summary["name"], type_text(summary), content_text(summary)) for summary in report["outputs"]])
+
+
+def _found_row(item: Mapping[str, Any]) -> list[str]:
+    box = ["({:.0f}, {:.0f}) to ({:.0f}, {:.0f})".format(*item["box"])] if "box" in item else []
+    return [f"{item['score']:.3f}", str(item["class"]), item["label"] or "", *box]
+
+
+def _stacked(runs: Sequence[dict[str, Array]]) -> dict[str, Array]:
+    """The outputs of several runs get a new first axis."""
+    try:
+        return runs[0] if len(runs) == 1 else {name: np.stack([each[name] for each in runs]) for name in runs[0]}
+    except (KeyError, ValueError):
+        raise InputError("the outputs' shapes differ between the sound's windows: give a shorter sound") from None
 
 
 def _flattened(results: Mapping[str, Any], ports: Sequence[Port]) -> dict[str, Array]:

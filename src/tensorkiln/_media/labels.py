@@ -1,0 +1,54 @@
+"""Names of classes, from a text file with one on each line."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from tensorkiln.errors import InputError
+
+_INDEXED = re.compile(r"([0-9]{1,9})(?:\s*[:,;=]\s*|[.)]?\s+)(.+)")
+_BACKGROUND = re.compile(r"_*background_*|dummy|unlabell?ed|n/a|\?*", re.IGNORECASE)
+_SYNSET = re.compile(r"^n[0-9]{8}\s+")
+_QUOTED = re.compile(r"""(["'])(.*)\1,?""")
+
+
+def read_labels(path: str | os.PathLike[str]) -> Mapping[int, str]:
+    """By the class's number: the line's leading index where every line has one, or else its place from 0."""
+    try:
+        text = Path(path).read_text("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read {os.fsdecode(path)}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"cannot read {os.fsdecode(path)}: it is not text in UTF-8") from None
+    lines = [line.strip() for line in text.rstrip().split("\n")]
+    if not any(lines):
+        raise InputError(f"{os.fsdecode(path)} holds no labels")
+    indexed = [_INDEXED.fullmatch(line) for line in lines if line]
+    numbered = [(int(match[1]), match[2]) for match in indexed if match]
+    if not indexed[0] and len(numbered) > 1 and numbered[0][0] == 0:
+        del indexed[0]  # a table's heading
+    numbers = [number for number, _ in numbered]
+    # "10 mph" and "20 mph" are names: indices are distinct, and start at 0 or 1.
+    if len(set(numbers)) < len(indexed) or min(numbers) > 1:
+        numbered = list(enumerate(lines))
+    return {number: _name(line) for number, line in numbered}
+
+
+def aligned_labels(labels: Mapping[int, str], count: int) -> Mapping[int, str]:
+    """For a model of so many classes. One of the two may have a first class, the background, that the other lacks."""
+    first, end = min(labels), max(labels) + 1
+    if end == count:
+        return labels
+    if end == count + 1 and (first == 1 or _BACKGROUND.fullmatch(labels[first])):
+        return {number - 1: name for number, name in labels.items()}
+    if (first, end, count) == (0, 1000, 1001):  # ImageNet as TensorFlow numbers it
+        return {0: "background"} | {number + 1: name for number, name in labels.items()}
+    raise InputError(f"the labels are for {end} classes, but the model has {count}")
+
+
+def _name(text: str) -> str:
+    quoted = _QUOTED.fullmatch(text)
+    return _SYNSET.sub("", quoted[2] if quoted else text)

@@ -1,0 +1,89 @@
+"""Pictures and sound among a command's inputs."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from tensorkiln._media import sound
+from tensorkiln._media.geometry import Placement
+from tensorkiln._media.picture_input import PictureInput, picture_input
+from tensorkiln._media.pictures import PICTURE_SUFFIXES, decode_picture, fit_picture
+from tensorkiln._media.preprocessing import Preprocessing
+from tensorkiln.cli import files
+from tensorkiln.cli.summaries import Summary
+from tensorkiln.errors import InputError
+from tensorkiln.ir.program import Port
+
+_USUAL_RATE = 16000
+
+
+class MediaInputs:
+    """Every file is read at once, so that a bad one is reported before anything is compiled."""
+
+    def __init__(self, arguments: Iterable[str] | None) -> None:
+        self.paths: list[str] = []
+        self.pictures: list[tuple[str | None, str, Image.Image]] = []
+        self.sounds: list[tuple[str | None, str, tuple[Any, int]]] = []
+        self._arrays: list[files.GivenArray] = []
+        self.fitted: list[tuple[PictureInput, Placement]] = []
+        self.summaries: list[Summary] = []
+        """How each picture and sound was prepared."""
+        for argument in arguments or ():
+            name, path = files.split_argument(argument)
+            self.paths.append(path)
+            if Path(path).suffix.lower() in PICTURE_SUFFIXES:
+                self.pictures.append((name, path, decode_picture(path)))
+            elif Path(path).suffix.lower() in sound.SOUND_SUFFIXES:
+                self.sounds.append((name, path, sound.read_sound(path)))
+            else:
+                self._arrays += files.read_inputs([argument])
+        if len(self.sounds) > 1:
+            raise InputError("give one sound at a time")
+
+    def feeds(
+        self, inputs: Sequence[Port], outputs: Sequence[Port], preprocessing: Preprocessing, rate: int | None
+    ) -> Iterator[dict[str, Any]]:
+        """Those of one run, or of one for each window of a sound that is longer than its input."""
+        given = list(self._arrays)
+        free = [port for port in inputs if port.name not in {item.name for item in given}] or inputs
+        for name, path, picture in self.pictures:
+            wanted = picture_input(inputs if name else free, outputs, replace(preprocessing, input=name))
+            array, placement = fit_picture(picture, wanted)
+            given.append(files.GivenArray(path, wanted.name, array))
+            self.fitted.append((wanted, placement))
+            chosen = {key: getattr(wanted, key) for key in ("resize", "channel_order", "mean", "scale")}
+            self.summaries.append({"name": wanted.name, "file": path, "size": placement.canvas, **chosen})
+        if not self.sounds:
+            yield files.to_feeds(given, inputs)
+            return
+        [(name, path, (samples, file_rate))] = self.sounds
+        if rate is None and file_rate != _USUAL_RATE:
+            advice = "give --sample-rate if the model takes another"
+            warnings.warn(f"{path} is resampled from {file_rate} Hz to {_USUAL_RATE} Hz: {advice}", stacklevel=1)
+        port, rate = _sound_port(inputs if name else free, name, path), rate or _USUAL_RATE
+        parts = list(sound.windows(sound.resampled(samples, file_rate, rate), port))
+        self.summaries.append({"name": port.name, "file": path, "sample_rate": rate, "windows": len(parts)})
+        for part in parts:
+            yield files.to_feeds([*given, files.GivenArray(path, port.name, part)], inputs)
+
+
+def _sound_port(ports: Sequence[Port], name: str | None, path: str) -> Port:
+    named = [port for port in ports if name in (None, port.name)]
+    fitting = [port for port in named if sound.waveform_axis(port) is not None] or named
+    if len(fitting) != 1:
+        raise files.unnamed_input(path, ports)
+    return fitting[0]
+
+
+def preparation_text(summary: Summary) -> str:
+    if "sample_rate" in summary:
+        parts = f", in {summary['windows']} windows" if summary["windows"] > 1 else ""
+        return f"{summary['file']}: mono at {summary['sample_rate']} Hz{parts}"
+    mean, scale = (",".join(f"{number:.4g}" for number in summary[key]) for key in ("mean", "scale"))
+    height, width = summary["size"]
+    fitting = f"{summary['resize']} to {width}x{height}, {summary['channel_order']}"
+    return f"{summary['file']}: {fitting}, mean {mean}, scale {scale}"

@@ -1,0 +1,290 @@
+"""Pictures, sound and labels on the command line."""
+
+import json
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from support.media import MEDIA, answering, identity, needs_zoo, zoo_model
+
+from tensorkiln import InputError, Preprocessing
+from tensorkiln._media.labels import aligned_labels, read_labels
+from tensorkiln._media.picture_input import picture_input
+from tensorkiln._media.pictures import decode_picture, read_picture
+from tensorkiln._media.sound import read_sound
+from tensorkiln.cli import main
+from tensorkiln.ir.program import Port
+
+PLANAR = (1, 3, 64, 64)
+CELLS = 64 + 16 + 4
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Gives the JSON report, or the error. There is a picture of 128 by 64, and a file of two labels."""
+    monkeypatch.chdir(tmp_path)
+    Image.new("RGB", (128, 64), (10, 20, 30)).save("wide.png")
+    Path("labels.txt").write_text("cat\ndog\n")
+
+    def command(model, *arguments, as_json=True):
+        if isinstance(model, bytes):
+            Path("model.onnx").write_bytes(model)
+            model, arguments = "model.onnx", (*arguments, "--backend", "reference")
+        with pytest.raises(SystemExit) as ending:
+            main(["run", str(model), *map(str, arguments), *["--json"] * as_json])
+        out, command.errors = capsys.readouterr()
+        return command.errors if ending.value.code else json.loads(out) if as_json else out
+
+    return command
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((1, 3, 4, 6), 1), (("batch", 4, 6, 3), 3)])
+def test_pictures_take_the_layout_of_the_model(run, shape, axis):
+    preprocessing = Preprocessing(mean=(1, 2, 3), scale=0.5, channel_order="bgr")
+    array = read_picture("wide.png", picture_input([Port("x", np.dtype(np.float32), shape)], [], preprocessing))
+    assert array.shape == (1, *shape[1:])
+    assert (np.moveaxis(array, axis, -1) == [14.5, 9, 3.5]).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"), [({}, [-118, -108, -98]), ({"mean": 20, "scale": (1, 1, 10)}, [-17, 3, 127])]
+)
+def test_a_quantised_input_is_quantised(run, options, expected):
+    port = Port("x", np.dtype(np.int8), (1, 1, 1, 3), scale=0.5, zero_point=3)
+    assert read_picture("wide.png", picture_input([port], [], Preprocessing(**options))).ravel().tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("resize", "rows"),
+    [("stretch", [10] * 4), ("letterbox", [114, 10, 10, 114]), ("letterbox-corner", [10, 10, 114, 114])],
+)
+def test_resizing(run, resize, rows):
+    run(identity((1, 3, 4, 4)), "wide.png", "--resize", resize, "--scale", "1/2", "-o", "out.npy")
+    assert (np.load("out.npy")[0, 0, :, 0] * 2).tolist() == rows
+
+
+def test_cropping_keeps_the_centre(run):
+    Image.fromarray(np.array([[0, 1, 2, 3]] * 2, np.uint8)).save("grey.png")
+    assert run(identity((1, 2, 2, 1), np.uint8), "grey.png")["outputs"][0]["values"] == [1, 2, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("picture", "name", "options", "expected"),
+    [
+        (Image.new("L", (2, 2), 77), "a.png", {}, (77, 77, 77)),
+        (Image.new("I;16", (2, 2), 77 * 257), "a.png", {}, (77, 77, 77)),
+        (Image.new("1", (2, 2), 1), "a.png", {}, (255, 255, 255)),
+        (Image.new("RGB", (2, 2), (9, 8, 7)).quantize(), "a.gif", {}, (9, 8, 7)),
+        (Image.new("RGB", (2, 2), (9, 8, 7)).quantize(), "a.png", {"transparency": 0}, (255, 255, 255)),
+        (Image.new("RGBA", (2, 2), (255, 0, 0, 51)), "a.png", {}, (255, 204, 204)),
+        (Image.new("LA", (2, 2), (77, 255)), "a.png", {}, (77, 77, 77)),
+        (Image.new("CMYK", (2, 2), (255, 0, 0, 0)), "a.jpg", {}, (0, 255, 255)),
+    ],
+)
+def test_every_kind_of_pixel_becomes_rgb(tmp_path, picture, name, options, expected):
+    picture.save(tmp_path / name, **options)
+    assert decode_picture(tmp_path / name).getpixel((0, 0)) == expected
+
+
+def test_a_photograph_is_turned_upright(tmp_path):
+    pixels, exif = np.arange(18, dtype=np.uint8).reshape(2, 3, 3), Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(pixels)).save(tmp_path / "a.png", exif=exif)
+    assert (np.asarray(decode_picture(tmp_path / "a.png")) == pixels).all()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "tabby, cat\nhot dog\n7 up",
+        "\ufefftabby, cat\r\nhot dog \r\n7 up\r\n\r\n \r\n",
+        "tabby, cat\rhot dog\r7 up\r",
+        "0  tabby, cat\n\n2\t7 up\n1 hot dog\n",
+        "1: tabby, cat\n2: hot dog\n3: 7 up\n",
+        'index,name\n0,"tabby, cat"\n1,hot dog\n2,7 up\n',
+        "n02123045 tabby, cat\nn07697537 hot dog\n7 up\n",
+        "__background__\ntabby, cat\nhot dog\n7 up\n",
+    ],
+)
+def test_labels_as_people_save_them(tmp_path, text):
+    (tmp_path / "labels.txt").write_bytes(text.encode())
+    labels = aligned_labels(read_labels(tmp_path / "labels.txt"), 3)
+    assert [labels[number] for number in range(3)] == ["tabby, cat", "hot dog", "7 up"]
+
+
+@pytest.mark.parametrize("lines", [["0", "1", "2"], ["20 mph", "30 mph"], ["1 euro", "1 dollar"], ["a", "", "b"]])
+def test_names_that_are_not_indices(tmp_path, lines):
+    (tmp_path / "labels.txt").write_text("\n".join(lines))
+    assert read_labels(tmp_path / "labels.txt") == dict(enumerate(lines))
+
+
+def test_top_classes(run):
+    model = answering(PLANAR, np.zeros((1, 7)), [[0.25, 0.75]])
+    assert run(model, "wide.png", "--labels", "labels.txt")["classes"] == [
+        {"class": 1, "label": "dog", "score": 0.75},
+        {"class": 0, "label": "cat", "score": 0.25},
+    ]
+    text = run(model, "wide.png", "--labels", "labels.txt", "--top", 1, as_json=False)
+    assert text == "wide.png: crop to 64x64, rgb, mean 0, scale 0.003922\n0.750  1  dog\n"
+
+
+def candidates(count, *rows):
+    table = np.zeros((count, len(rows[0])))
+    table[:, :4] = rows[0][:4]
+    table[: len(rows)] = rows
+    return table[None]
+
+
+def raw_yolox():
+    """The cell in column 1 and row 0 at the stride 16."""
+    table = np.zeros((1, CELLS, 7))
+    table[0, 64 + 1] = 0.5, 0.75, 0, np.log(0.5), 0.8, 0, 0.9375
+    return table
+
+
+SSD = [[[0.25, 0.25, 0.5, 0.5], [0, 0, 1, 1]]], [[1, 0]], [[0.75, 0.9]], [1]
+
+
+@pytest.mark.parametrize(
+    "outputs",
+    [
+        [raw_yolox()],
+        [candidates(CELLS, [24, 12, 16, 8, 0.8, 0, 0.9375])],
+        [candidates(3 * CELLS, [25, 28, 16, 8, 1, 0, 0.6], [24, 28, 16, 8, 0.8, 0.5, 0.9375])],
+        [candidates(CELLS, [24, 28, 16, 8, 0.5, 0.75], [25, 28, 16, 8, 0, 0.6]).swapaxes(1, 2)],
+        [candidates(CELLS, [24 / 64, 28 / 64, 16 / 64, 8 / 64, 0, 0.75]).swapaxes(1, 2)],
+        SSD,
+        [SSD[2], SSD[0], SSD[3], SSD[1]],
+    ],
+    ids=["yolox", "decoded yolox", "yolov5", "yolov8", "yolov8 in fractions", "ssd", "reordered ssd"],
+)
+def test_boxes_are_mapped_back_to_the_picture(run, outputs):
+    [found] = run(answering(PLANAR, *outputs), "wide.png", "--labels", "labels.txt", "--draw", "out.png")["detections"]
+    assert found == {"class": 1, "label": "dog", "score": pytest.approx(0.75), "box": [32, 16, 64, 32]}
+    drawn = Image.open("out.png")
+    assert drawn.size == (128, 64)
+    assert drawn.getpixel((48, 32)) != drawn.getpixel((48, 24)) == (10, 20, 30)
+
+
+def test_boxes_of_a_crop_and_no_boxes(run):
+    [found] = run(answering(PLANAR, *SSD), "wide.png", "--top", 3, "--resize", "crop")["detections"]
+    assert found["box"] == [48, 16, 64, 32]
+    text = run(answering(PLANAR, raw_yolox()), "wide.png", "--draw", "out.jpg", "--threshold", 0.9, as_json=False)
+    assert text.endswith("no box has a score of 0.9 or more\n")
+
+
+def wav(data, encoding=1, bits=16, channels=1, rate=16000, extensible=False, length=None):
+    frame = channels * bits // 8
+    header = struct.pack("<HHIIHH", 0xFFFE if extensible else encoding, channels, rate, rate * frame, frame, bits)
+    header += struct.pack("<HHIH14x", 22, bits, 0, encoding) * extensible
+    chunks = b"fmt " + struct.pack("<I", len(header)) + header + b"LIST\3\0\0\0abc\0"
+    chunks += b"data" + struct.pack("<I", len(data) if length is None else length) + data
+    return b"RIFF" + struct.pack("<I", 4 + len(chunks)) + b"WAVE" + chunks
+
+
+@pytest.mark.parametrize("extensible", [False, True])
+@pytest.mark.parametrize(
+    ("data", "options"),
+    [
+        (bytes([0, 128, 192]), {"bits": 8}),
+        (struct.pack("<3h", -(2**15), 0, 2**14), {"length": 0xFFFFFFFF}),
+        (bytes.fromhex("000080 000000 000040"), {"bits": 24}),
+        (struct.pack("<3i", -(2**31), 0, 2**30), {"bits": 32}),
+        (struct.pack("<3d", -1, 0, 0.5), {"encoding": 3, "bits": 64}),
+        (struct.pack("<6f", -1, -1, 1, -1, 0, 1), {"encoding": 3, "bits": 32, "channels": 2}),
+    ],
+)
+def test_every_kind_of_sample(tmp_path, data, options, extensible):
+    (tmp_path / "a.wav").write_bytes(wav(data, extensible=extensible, **options))
+    samples, rate = read_sound(tmp_path / "a.wav")
+    assert (samples.tolist(), rate) == ([-1, 0, 0.5], 16000)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"ID3 and so on", "not a WAV file"),
+        (wav(bytes(100))[:-10], "cut short"),
+        (wav(b""), "no sound"),
+        (wav(bytes(4), encoding=7, bits=8), "neither plain integers nor floats"),
+        (wav(bytes(4), rate=0), "at 0 Hz"),
+    ],
+)
+def test_bad_sound(tmp_path, content, message):
+    (tmp_path / "a.wav").write_bytes(content)
+    with pytest.raises(InputError, match=f"a.wav: .*{message}"):
+        read_sound(tmp_path / "a.wav")
+
+
+@pytest.mark.filterwarnings("always")
+@pytest.mark.parametrize(("rate", "options"), [(16000, []), (8000, ["--sample-rate", 8000])])
+def test_sound_is_resampled_without_aliases_and_never_silently(run, rate, options):
+    phases = 2 * np.pi * np.arange(44100) / 44100
+    tones = 0.5 * np.sin(440 * phases) + 0.3 * np.sin(11000 * phases)
+    Path("a.wav").write_bytes(wav(tones.astype("<f4").tobytes(), 3, 32, rate=44100))
+    run(identity((1, 5), open_axes="all"), "a.wav", "-o", "out.npy", *options)
+    assert ("resampled from 44100 Hz to 16000 Hz" in run.errors) == (not options)
+    expected = 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
+    np.testing.assert_allclose(np.load("out.npy")[0, 200:-200], expected[200:-200], atol=1e-3)
+
+
+def test_a_long_sound_runs_in_windows(run):
+    Path("a.wav").write_bytes(wav(struct.pack("<5h", 1, 2, 3, 4, 5)))
+    report = run(identity((2,), np.int16), "a.wav", "--labels", "labels.txt", "-o", "out.npy")
+    assert np.load("out.npy").tolist() == [[1, 2], [3, 4], [5, 0]]
+    assert [(item["label"], item["score"]) for item in report["classes"]] == [("cat", 3), ("dog", 2)]
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments", "message"),
+    [
+        (identity(PLANAR), ["cut.png"], "cannot read cut.png"),
+        (identity(PLANAR), ["missing.jpg"], "cannot read missing.jpg: No such file"),
+        (identity(PLANAR), ["a.wav"], "sound needs an input that is one row of samples"),
+        (identity((1, 9)), ["wide.png"], "a picture needs an input with a height"),
+        (identity((1, 9)), ["a.wav", "--mean", "3"], "need a picture among the inputs"),
+        (identity((1, 9)), ["a.wav", "--labels", "labels.txt"], "the labels are for 2 classes, but the model has 9"),
+        (identity((1, 9)), ["a.wav", "--labels", "wide.png"], "it is not text in UTF-8"),
+        (identity(PLANAR), ["wide.png", "--top", "1"], "no output is one score for each class"),
+        (identity(PLANAR), ["wide.png", "--draw", "out.png"], "--draw needs an SSD or a YOLO detector"),
+        (identity(PLANAR), ["wide.png", "--draw", "wide.png"], "will not write over wide.png"),
+        (identity(PLANAR), ["wide.png", "--draw", "labels.txt"], "its name must end in one of .png"),
+        (identity(PLANAR), ["wide.png", "--scale", "1/0"], "is not a number"),
+        (answering(PLANAR, np.full((1, 56, CELLS), 30)), ["wide.png", "--top", "1"], "scores are not from 0 to 1"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_errors_name_the_cause(run, model, arguments, message):
+    Path("cut.png").write_bytes(Path("wide.png").read_bytes()[:60])
+    Path("a.wav").write_bytes(wav(bytes(18)))
+    assert message in run(model, *arguments)
+    assert not Path("out.png").exists()
+
+
+@needs_zoo
+@pytest.mark.parametrize(
+    ("name", "labels", "key", "label"),
+    [
+        ("mobilenet_v2_int8", "imagenet_1000", "classes", "Egyptian cat"),
+        ("ssd_mobilenet_v1_uint8", "coco_90", "detections", "cat"),
+        ("yolox_nano", "coco_80", "detections", "cat"),
+    ],
+)
+def test_real_models_find_the_cat(run, name, labels, key, label):
+    best = run(zoo_model(name), MEDIA / "chelsea.png", "--labels", MEDIA / f"{labels}.txt")[key][0]
+    assert best["label"] == label
+    if key == "detections":
+        np.testing.assert_allclose(best["box"], [0, 0, 451, 300], atol=45)
+
+
+@needs_zoo
+def test_an_ssd_refuses_the_labels_of_another_numbering(run):
+    error = run(zoo_model("ssd_mobilenet_v1_uint8"), MEDIA / "chelsea.png", "--labels", MEDIA / "coco_80.txt")
+    assert "the labels are for 80 classes, but the model has 90" in error
+
+
+@needs_zoo
+def test_yamnet_hears_speech(run):
+    assert run(zoo_model("yamnet"), MEDIA / "jfk.wav", "--top", 1)["classes"][0]["class"] == 0
