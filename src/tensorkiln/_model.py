@@ -110,6 +110,14 @@ class Model:
             state = self._state
         elif not isinstance(state, State) or state._owner != self._identity:
             raise InputError("the state must come from this model's new_state()")
+        return dict(zip(self._output_names, self._run_accepted(arrays, state), strict=False))
+
+    def _forget_program(self) -> None:
+        """Frees the graph and whatever it holds. It is read again if another variant is needed."""
+        self._read.cache_clear()
+
+    def _run_accepted(self, arrays: list[Any], state: State) -> list[Any]:
+        """The outputs and then the states. The caller vouches that the arrays fit the inputs' types and ranks."""
         untried: Sequence[Variant] = self._variants
         while True:
             for variant in untried:
@@ -127,7 +135,7 @@ class Model:
         except BrokenGuardError as error:
             raise UnsupportedError(f"the model's structure changes within one run: {error}") from None
 
-    def _run_variant(self, variant: Variant, arrays: list[Any], state: State) -> dict[str, Any]:
+    def _run_variant(self, variant: Variant, arrays: list[Any], state: State) -> list[Any]:
         if not variant.states:
             results = variant.executable.run(arrays)
         else:
@@ -137,7 +145,7 @@ class Model:
                 state._arrays.update(zip(variant.states, results[len(self._output_names) :], strict=True))
         if variant is not self._variants[0]:
             self._put_first(variant)
-        return dict(zip(self._output_names, results, strict=False))
+        return results
 
     def _put_first(self, variant: Variant) -> None:
         self._variants = (variant, *(other for other in self._variants if other is not variant))[:MOST_VARIANTS]
