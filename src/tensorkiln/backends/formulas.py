@@ -11,6 +11,7 @@ from tensorkiln.backends.numbers import Number
 from tensorkiln.ir.types import BOOL, FLOAT32, FLOAT64, INT32, UINT8, DType, is_float, kind_of, value_range
 from tensorkiln.ops.elementwise import Bitcast, Cast, Dequantize, Elementwise, Lookup, Pointwise, Quantize
 from tensorkiln.ops.fused import Formula
+from tensorkiln.ops.matmul import Attention
 
 
 def _safe_divisor(b: Number) -> Number:
@@ -163,6 +164,22 @@ def compute_formula(formula: Formula, operands: Sequence[Number]) -> Number:
     for operator, arguments in formula.steps:
         numbers.append(compute(operator, [numbers[argument] for argument in arguments]))
     return numbers[-1]
+
+
+def adjusted_score(operator: Attention, product: Number, terms: Sequence[Number]) -> Number:
+    score, scale = product, operator.scale
+    for term in terms:
+        if term.dtype == BOOL:
+            score = term.select(operator.fill, score if scale == 1 else score * scale)
+        else:
+            score = score + term if scale == 1 else score.multiply_add(scale, term)
+        scale = 1
+    return score if scale == 1 else score * scale
+
+
+def attention_average(operator: Attention, weighted: Number, factor: Number) -> Number:
+    """`factor` is one over the weights' total, which in a valid row is at least its peak's 1."""
+    return (factor <= 2).select(weighted * factor, 0) if operator.zeroes_invalid_rows else weighted * factor
 
 
 def cost_of(formula: Formula) -> int:

@@ -5,14 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from tensorkiln import compose
+from tensorkiln.compose import indexing
 from tensorkiln.compose.control import Step
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Operand, Value
-from tensorkiln.ir.symbols import Size
-from tensorkiln.ir.types import DType
+from tensorkiln.ir.symbols import Shape, Size
+from tensorkiln.ir.types import FLOAT32, DType
+from tensorkiln.ops.matmul import Attention
+from tensorkiln.ops.movement import replace_axis
 
 Adjustment = Callable[[Value], Value]
 
@@ -84,17 +88,9 @@ def attend(
     Neighbouring query heads share a head of keys and values. The adjustments come before the bias and after the
     softmax.
     """
-    require_rank(4, queries, keys, values)
-    compose.builder().same_shape(keys.shape[:3], values.shape[:3], "keys and values")
-    batch = compose.builder().equal(queries.shape[0], keys.shape[0], "the batches of queries and keys")
+    shape = _scores_shape(queries, keys, values)
     heads, groups = queries.shape[1], keys.shape[1]
-    shape = (batch, heads, queries.shape[2], keys.shape[2])
-
-    def grouped(x: Value) -> Value:
-        if heads == groups:
-            return x
-        inner = (1, 1) if x.shape[1] == 1 else (groups, _share(x.shape[1], groups))
-        return compose.reshape(x, (x.shape[0], *inner, *x.shape[2:]))
+    grouped = partial(_grouped, heads=heads, groups=groups)
 
     def ungrouped(x: Value) -> Value:
         return x if heads == groups else compose.reshape(x, (*shape[:3], x.shape[-1]))
@@ -106,7 +102,6 @@ def attend(
         compose.builder().same_shape(result.shape, shape, "attention scores before and after their adjustment")
         return grouped(result)
 
-    _share(heads, groups)
     factor = default_scale(queries.shape[3], queries.dtype) if scale is None else scale
     if isinstance(factor, Value):
         queries, factor = queries * factor, 1.0
@@ -117,6 +112,48 @@ def attend(
     weights = adjusted(compose.softmax(compose.cast(biased, softmax_dtype or biased.dtype), -1), adjust_weights)
     output = compose.matmul(compose.cast(weights, values.dtype), grouped(values))
     return Attended(*map(ungrouped, (output, scaled, scores, biased, weights)))
+
+
+def attend_causally(queries: Value, keys: Value, values: Value, scale: float | None, bias: Value | None) -> Value:
+    """As `attend`, for queries that stand at the last positions and see none after their own."""
+    shape, depth = _scores_shape(queries, keys, values), queries.shape[3]
+    if queries.dtype != FLOAT32 or not isinstance(depth, int) or not isinstance(values.shape[3], int):
+        visible = key_positions(shape[3]) <= query_positions(shape[2]) + (shape[3] - shape[2])
+        return attend(queries, keys, values, scale, masked(visible, bias, queries.dtype)).output
+    operands = [queries, compose.transpose(keys, (0, 1, 3, 2)), values, *([_fitted(bias, shape)] if bias else [])]
+    operator = Attention(1 / math.sqrt(max(depth, 1)) if scale is None else scale, causal=True)
+    output = compose.apply(operator, *(_grouped(x, shape[1], keys.shape[1]) for x in operands))
+    return compose.reshape(output, (*shape[:3], values.shape[3]))
+
+
+def cached(past: Value | None, new: Value, positions: Value, length: Size) -> Value:
+    """The past with `new` at `positions`, [batch or 1, tokens]. It grows to `length`, unless it is donated."""
+    if past is None:
+        past = compose.full(replace_axis(new.shape, 2, 0), 0, new.dtype)
+    require_rank(4, past)
+    room = past.shape[2]
+    if past in compose.builder().graph.donations.values():
+        compose.require(symbols.less_equal(length, room), "{} positions do not fit a cache of {}", length, room)
+    else:
+        past = compose.pad(past, (0,) * 4, (0, 0, symbols.maximum(length - room, 0), 0))
+    compose.builder().same_shape(past.shape[:2], new.shape[:2], "the cache and what is added to it")
+    return indexing.scatter(past, [*indexing.coordinates(new.shape[:2], 3), compose.unsqueeze(positions, 1)], new)
+
+
+def _scores_shape(queries: Value, keys: Value, values: Value) -> Shape:
+    require_rank(4, queries, keys, values)
+    compose.builder().same_shape(keys.shape[:3], values.shape[:3], "keys and values")
+    batch = compose.builder().equal(queries.shape[0], keys.shape[0], "the batches of queries and keys")
+    _share(queries.shape[1], keys.shape[1])
+    return batch, queries.shape[1], queries.shape[2], keys.shape[2]
+
+
+def _grouped(x: Value, heads: Size, groups: Size) -> Value:
+    """With the axis of heads as two: the groups, and the heads of each."""
+    if heads == groups:
+        return x
+    inner = (1, 1) if x.shape[1] == 1 else (groups, _share(x.shape[1], groups))
+    return compose.reshape(x, (x.shape[0], *inner, *x.shape[2:]))
 
 
 def _fitted(bias: Value, shape: tuple[Size, ...]) -> Value:

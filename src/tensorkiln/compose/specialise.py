@@ -63,6 +63,7 @@ def specialise(
     try:
         types, bindings = _input_types(program.inputs, arrays)
         inputs = [graph.add_input(type, port.name) for port, type in zip(program.inputs, types, strict=True)]
+        graph.donations = {output: inputs[position] for output, position in program.donations.items()}
         examples = None if arrays is None else Examples(dict(zip(inputs, arrays, strict=True)), bindings, states or {})
         with Builder(graph, examples).active() as active:
             outputs = _resolve_graph(program.graph, inputs)

@@ -171,6 +171,8 @@ class Graph:
     def __init__(self) -> None:
         self.inputs: list[Value] = []
         self.end = Node(Return(), (), ())
+        self.donations: dict[int, Value] = {}
+        """For some outputs, by position, an input whose array the caller gives up, so that it may hold that output."""
 
     @property
     def outputs(self) -> tuple[Value, ...]:

@@ -55,3 +55,5 @@ class Program:
     """Gives the mapped file's pages back to the system."""
     inner_ports: Sequence[Port] = ()
     """What the file declares about those of `tensors` that are quantised."""
+    donations: Mapping[int, int] = field(default_factory=dict)
+    """The positions of outputs, each with that of an input whose array the caller gives up to hold it. Never saved."""

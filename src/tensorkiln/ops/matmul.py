@@ -11,7 +11,7 @@ import numpy as np
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.ir.narrow_types import BFLOAT16
 from tensorkiln.ir.operator import Operator, Requirements
-from tensorkiln.ir.symbols import Size
+from tensorkiln.ir.symbols import Size, less_equal
 from tensorkiln.ir.types import (
     BOOL,
     FLOAT32,
@@ -79,11 +79,15 @@ class Attention(Operator):
     zeroes_invalid_rows: bool = False
     """A row whose softmax is NaN, as when every position is masked, gives zeros."""
     fill: float = -math.inf
+    causal: bool = False
+    """The queries stand at the last positions, and see none after their own."""
 
     def infer(self, inputs: Sequence[TensorType], require: Requirements) -> list[TensorType]:
         queries, keys, values, *terms = inputs
         require.same_dtype(queries, keys, values, *(term for term in terms if term.dtype != BOOL))
         [scores] = MatMul().infer([queries, keys], require)
+        if self.causal:
+            require.that(less_equal(*scores.shape[-2:]), "{} queries have only {} keys", *scores.shape[-2:])
         shape = broadcast_shape([scores.shape, *(term.shape for term in terms)], require)
         return MatMul().infer([scores.with_shape(shape), values], require)
 
@@ -92,6 +96,9 @@ class Attention(Operator):
         scores = queries @ keys * self.scale
         for term in terms:
             scores = np.where(term, self.fill, scores) if term.dtype == BOOL else scores + term
+        if self.causal:
+            count, positions = scores.shape[-2:]
+            scores = np.where(np.tri(count, positions, positions - count, dtype=bool), scores, -np.inf)
         weights = softmax(scores, -1)
         return [(np.where(np.isnan(weights), 0, weights) if self.zeroes_invalid_rows else weights) @ values]
 

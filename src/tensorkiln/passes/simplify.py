@@ -1,14 +1,17 @@
 """Rules that remove work without changing a result."""
 
 import math
+from collections.abc import Sequence
 
 from tensorkiln import compose
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.operator import Operator
 from tensorkiln.ir.types import is_float
 from tensorkiln.ops.elementwise import Cast, Elementwise
+from tensorkiln.ops.matmul import MatMul
 from tensorkiln.ops.movement import Concat, Expand, Reshape, Slice, Transpose
-from tensorkiln.passes.driver import RulePass, produced, result, rule, scalar
+from tensorkiln.ops.packed import PackedMatMul
+from tensorkiln.passes.driver import RulePass, absorbed, produced, result, rule, scalar
 
 _LARGEST_MULTIPLIED_POWER = 8
 
@@ -34,6 +37,20 @@ def merge_transposes(operator: Transpose, x: Value) -> Value | None:
 @rule(Slice)
 def drop_whole_slice(operator: Slice, x: Value) -> Value | None:
     return x if operator == Slice((0,) * x.rank, (1,) * x.rank, x.shape) else None
+
+
+@rule(Slice)
+def slice_before_product(operator: Slice, x: Value) -> Value | None:
+    """As when only the last position's logits are wanted."""
+    found: tuple[Operator, Sequence[Value]] | None = absorbed(x, PackedMatMul)
+    found = found or absorbed(x, MatMul)
+    if not found or (operator.starts[-1], operator.steps[-1], operator.shape[-1]) != (0, 1, x.shape[-1]):
+        return None
+    product, (rows, *weights) = found
+    if isinstance(product, MatMul) and any(size != 1 for size in weights[0].shape[:-2]):
+        return None
+    fewer = Slice(operator.starts, operator.steps, (*operator.shape[:-1], rows.shape[-1]))
+    return compose.apply(product, compose.apply(fewer, rows), *weights)
 
 
 @rule(Concat)
@@ -101,6 +118,7 @@ SIMPLIFY = RulePass(
         merge_reshapes,
         merge_transposes,
         drop_whole_slice,
+        slice_before_product,
         drop_empty_parts,
         drop_unchanged_type,
         drop_neutral_operand,

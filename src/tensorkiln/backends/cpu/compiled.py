@@ -58,6 +58,8 @@ class Compiled:
     """The outputs whose shapes follow from the inputs', so that the run writes them into the caller's arrays."""
     lendable: Mapping[int, int]
     """Other outputs, each with the slot that it alone is written to."""
+    donated: Mapping[int, int]
+    """Other outputs, each with the input that the run turns into it."""
     given: Sequence[Symbol]
     frame: Frame
     arena_size: int

@@ -23,11 +23,12 @@ from tensorkiln.backends.views import Buffer, View
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Graph, Node, Value
 from tensorkiln.ir.types import TensorType
+from tensorkiln.ops.indexing import Scatter
 from tensorkiln.passes.attention import ATTENTION
 from tensorkiln.passes.captures import InlineConstantCaptures
 from tensorkiln.passes.decompose import DECOMPOSE
 from tensorkiln.passes.deduplicate import Deduplicate
-from tensorkiln.passes.driver import Pass
+from tensorkiln.passes.driver import Pass, produced
 from tensorkiln.passes.fuse import Fuse
 from tensorkiln.passes.integer import DEQUANTIZE, INTEGER
 from tensorkiln.passes.layout import LAYOUT
@@ -110,14 +111,18 @@ def write_functions(
     lowering.bound = set(symbols.symbols_in(size for shape in shapes for size in shape))
     given = sorted(lowering.bound, key=lambda symbol: symbol.serial)
     inputs = [_external(value) for value in graph.inputs]
+    donated = {} if owns_outputs else _updates_in_place(graph)
     early = {
         position: lowering.temporary(value.dtype, value.shape) if owns_outputs else _external(value)
         for position, value in enumerate(graph.outputs)
-        if not is_opaque(value.type) and symbols.symbols_in(value.shape) <= lowering.bound
+        if position not in donated and not is_opaque(value.type) and symbols.symbols_in(value.shape) <= lowering.bound
     }
     lowering.on_new_kernel = on_new_kernel
-    lowering.lower(graph, inputs, {graph.outputs[position]: view for position, view in early.items()})
+    places = early | {output: inputs[position] for output, position in donated.items()}
+    lowering.lower(graph, inputs, {graph.outputs[position]: view for position, view in places.items()})
     for position, value in enumerate(graph.outputs):
+        if position in donated:
+            continue
         if position in early:
             lowering.copy(lowering.view(value), view := early[position])
         elif (view := lowering.dense(value)).buffer and view.buffer.kind == "external" and owns_outputs:
@@ -139,6 +144,7 @@ def write_functions(
         outputs=[value.type for value in graph.outputs],
         early=list(early),
         lendable=_lendable_slots(lowering.steps, plan),
+        donated=donated,
         given=given,
         frame=schedule.frame,
         arena_size=plan.fixed_size,
@@ -151,6 +157,18 @@ def write_functions(
         fallbacks=frozenset(lowering.fallbacks),
     )
     return Written(lowering.functions, entries, is_short, compiled)
+
+
+def _updates_in_place(graph: Graph) -> dict[int, int]:
+    """The donations that are safe to take: the output is scattered into an input that nothing else reads."""
+    found = {}
+    for position, donation in graph.donations.items():
+        update = produced(graph.outputs[position], Scatter)
+        if not update or donation in update[1][1:] or graph.outputs.count(graph.outputs[position]) > 1:
+            continue
+        if update[1][0] is donation and len(donation.users) == 1 and not is_opaque(donation.type):
+            found[position] = graph.inputs.index(donation)
+    return found
 
 
 def _lendable_slots(body: Sequence[steps.Step], plan: MemoryPlan) -> dict[int, int]:

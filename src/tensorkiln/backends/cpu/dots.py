@@ -14,11 +14,13 @@ from tensorkiln.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, Array, DType
 
 FEWEST_LANES = 4
 _PAIR_PRODUCTS = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
+_BYTE_PRODUCTS = {8: "x86.avx2.pmadd.ub.sw", 16: "x86.avx512.pmaddubs.w.512"}
+_VNNI = {"avx512vnni", "avxvnni"}
 
 
 @dataclass(frozen=True)
 class Dot:
-    """All are exact for integers: the instruction that sums byte products in 16 bits saturates, and is not used."""
+    """All are exact for integers: the one that sums byte products in 16 bits saturates, so it gets only small codes."""
 
     left: DType
     right: DType
@@ -46,6 +48,14 @@ class Dot:
                 factors = (vectors.part(columns, step), vectors.shuffle(elements, elements, [step] * vectors.lanes))
                 total = total + vectors.intrinsic("aarch64.neon.smull.v4i32", INT32, *factors)
             return total
+        if self.right == UINT8:  # x86 takes the unsigned bytes first
+            left, right = right, left
+        if self.instruction == "pmaddubsw":
+            halves, quarters = vectors.with_lanes(2 * vectors.lanes), vectors.with_lanes(4 * vectors.lanes)
+            sums = halves.intrinsic(
+                _BYTE_PRODUCTS[vectors.lanes], INT16, *(quarters.bitcast(x, INT8) for x in (left, right))
+            )
+            return total + vectors.intrinsic(_PAIR_PRODUCTS[vectors.lanes], INT32, sums, halves.constant(1, INT16))
         if self.instruction:
             return vectors.intrinsic(f"x86.avx512.{self.instruction}.{32 * vectors.lanes}", INT32, total, left, right)
         halves = vectors.with_lanes(2 * vectors.lanes)
@@ -75,6 +85,15 @@ def integer_dot(target: Target, left: DType, right: DType) -> Dot | None:
         return Dot(INT8, INT8, "sdot")
     if target.architecture == "aarch64":
         return Dot(INT16, INT16, "smlal") if left.itemsize == 1 else None
-    if not target.features & {"avx512vnni", "avxvnni"}:
+    if not target.features & _VNNI:
         return Dot(INT16, INT16, None)
     return Dot(UINT8, INT8, "vpdpbusd") if (left, right) == (UINT8, INT8) else Dot(INT16, INT16, "vpdpwssd")
+
+
+def block_dot(target: Target, bits: int) -> Dot | None:
+    """For signed bytes times unsigned codes of so many bits. `sdot` needs the codes to fit signed bytes."""
+    if target.architecture == "aarch64":
+        return Dot(INT8, INT8, "sdot") if target.has_signed_dot else None
+    if target.features & _VNNI:
+        return Dot(INT8, UINT8, "vpdpbusd")
+    return Dot(INT8, UINT8, "pmaddubsw") if bits < 8 and "avx2" in target.features else Dot(INT16, INT16, None)

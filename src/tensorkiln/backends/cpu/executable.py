@@ -107,6 +107,7 @@ class CpuExecutable:
         self._fill = struct.Struct(f"{len(compiled.inputs) + len(compiled.early) + len(compiled.given)}q").pack_into
         self._has_objects = compiled.needs_python
         self._all_early = len(compiled.early) == len(compiled.outputs)
+        self._published = sorted(set(range(len(compiled.outputs))).difference(compiled.early, compiled.donated))
         self._plans: dict[tuple[Any, ...], tuple[list[int], list[tuple[int, tuple[int, ...], DType, int]]]] = {}
         self.arenas: list[Arena] = []
         """Those that no run is using."""
@@ -124,6 +125,9 @@ class CpuExecutable:
             if self._has_objects:
                 arrays = self._with_handles(arrays, arena.host.objects)
             held = [array if array.flags.c_contiguous else array.copy() for array in arrays]
+            for position in self.compiled.donated.values():
+                if not held[position].flags.writeable:
+                    held[position] = held[position].copy()
             results = [
                 np.empty(shape, dtype)
                 if size < SMALLEST_RECYCLED_BYTES
@@ -135,7 +139,7 @@ class CpuExecutable:
                 arena.lend()
             if status := self._enter(arena.address):
                 raise self._error(status, arena)
-            return results if self._all_early else self._collect(results, arena)
+            return results if self._all_early else self._collect(results, held, arena)
         except MemoryError as error:
             raise Error(f"out of memory: {error}") from None
         finally:
@@ -168,14 +172,15 @@ class CpuExecutable:
             for place, type in enumerate(self.compiled.inputs)
         ]
 
-    def _collect(self, early: list[Array], arena: Arena) -> list[Any]:
-        results: dict[int, Any] = dict(zip(self.compiled.early, early, strict=True))
-        for position, type in enumerate(self.compiled.outputs):
-            if position not in results:
-                stored, word = stored_type(type), self.compiled.frame.word(("output", position))
-                address, *shape = arena.words[word : word + 1 + stored.rank]
-                array = arena.own(position, address, stored.dtype, tuple(shape))
-                results[position] = copy.deepcopy(arena.host.objects[int(array)]) if is_opaque(type) else array
+    def _collect(self, early: list[Array], inputs: list[Array], arena: Arena) -> list[Any]:
+        results: dict[int, Any] = {output: inputs[position] for output, position in self.compiled.donated.items()}
+        results.update(zip(self.compiled.early, early, strict=True))
+        for position in self._published:
+            type = self.compiled.outputs[position]
+            stored, word = stored_type(type), self.compiled.frame.word(("output", position))
+            address, *shape = arena.words[word : word + 1 + stored.rank]
+            array = arena.own(position, address, stored.dtype, tuple(shape))
+            results[position] = copy.deepcopy(arena.host.objects[int(array)]) if is_opaque(type) else array
         return [results[position] for position in range(len(results))]
 
     def _error(self, status: int, arena: Arena) -> BaseException:

@@ -68,6 +68,7 @@ class Generator:
 
 
 GENERATORS: dict[type[Operator], list[Generator]] = {}
+Derived = TypeVar("Derived")
 Writer = TypeVar("Writer", bound=Callable[["Lowering", Job], None])
 
 
@@ -123,7 +124,7 @@ class Lowering:
         self.fallbacks: set[str] = set()
         self.node: Node | None = None
         self._destinations: Mapping[Value, View] = {}
-        self._copies: dict[View, View] = {}
+        self._copies: dict[Hashable, Any] = {}
         self._unchecked: deque[Node] = deque()
         self._positions: dict[Node, int] = {}
         self._filled: dict[tuple[DType, Any, int], View] = {}
@@ -201,10 +202,19 @@ class Lowering:
 
     def dense(self, source: Value | View) -> View:
         view = self.view(source) if isinstance(source, Value) else source
-        if not view.is_dense and view not in self._copies:
-            self._copies[view] = self.temporary(view.dtype, view.shape)
-            self.copy(view, self._copies[view])
-        return view if view.is_dense else self._copies[view]
+
+        def copied() -> View:
+            self.copy(view, result := self.temporary(view.dtype, view.shape))
+            return result
+
+        return view if view.is_dense else self.once(view, copied)
+
+    def once(self, key: Hashable, derive: Callable[[], Derived]) -> Derived:
+        """What several kernels need in another form is derived for the first, where the later ones can see it."""
+        if key not in self._copies:
+            self._copies[key] = derive()
+        derived: Derived = self._copies[key]
+        return derived
 
     def rows(self, source: Value | View) -> View:
         """With the elements along the last axis next to each other."""

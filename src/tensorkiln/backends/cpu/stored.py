@@ -49,6 +49,7 @@ def write_compiled(writer: Writer, compiled: Compiled) -> dict[str, Any]:
         "words": [[key, word] for key, word in frame.words.items() if isinstance(key, str) or key in outputs],
         "frame_length": frame.length,
         "lendable": list(compiled.lendable.items()),
+        "donated": list(compiled.donated.items()),
         "failures": list(map(astuple, compiled.failures)),
         **{name: getattr(compiled, name) for name in _PLAIN_FIELDS},
     }
@@ -77,6 +78,7 @@ def read_compiled(container: Container, document: dict[str, Any]) -> Compiled:
         inputs=list(map(read_type, document["inputs"])),
         outputs=list(map(read_type, document["outputs"])),
         lendable=dict(document["lendable"]),
+        donated=dict(document["donated"]),
         given=[symbol for number in document["given"] for symbol in symbols.symbols_in([atoms[number]])],
         frame=Frame(words, document["frame_length"]),
         constants={word: np.frombuffer(container.block(place), np.uint8) for word, place in document["constants"]},

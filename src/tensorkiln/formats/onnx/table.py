@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from tensorkiln.formats.importer import Function, Importer, import_modules
 
 MACHINE_LEARNING, MICROSOFT = "ai.onnx.ml", "com.microsoft"
+OWN = "tensorkiln"
+"""For what a saved checkpoint needs and no other domain has."""
 NEWEST_OPSETS = {"": 29, MACHINE_LEARNING: 5}
 
 

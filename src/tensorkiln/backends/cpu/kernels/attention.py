@@ -14,15 +14,17 @@ import numpy as np
 from tensorkiln.backends import transcendental
 from tensorkiln.backends.cpu.code import Index, Pointer, smaller
 from tensorkiln.backends.cpu.kernel import Kernel
+from tensorkiln.backends.cpu.kernels.few_queries import MOST_QUERIES, AttentionViews, write_few_queries
 from tensorkiln.backends.cpu.kernels.movement import transpose_square
-from tensorkiln.backends.cpu.kernels.tile import Operands, multiply_tile, remainder_tiles, tallest
+from tensorkiln.backends.cpu.kernels.tile import Operands, covering_tiles, multiply_tile, tallest
 from tensorkiln.backends.cpu.lowering import Job, Lowering, lowers
 from tensorkiln.backends.cpu.vectors import Variable
+from tensorkiln.backends.formulas import adjusted_score, attention_average
 from tensorkiln.backends.numbers import Number
 from tensorkiln.backends.views import View
 from tensorkiln.ir import symbols
 from tensorkiln.ir.operator import integers
-from tensorkiln.ir.types import BOOL, FLOAT32
+from tensorkiln.ir.types import FLOAT32, INT32
 from tensorkiln.ops.matmul import Attention
 
 _KEY_BLOCK, _TALLEST_TILE = 96, 8
@@ -35,15 +37,23 @@ def attention(lowering: Lowering, job: Job) -> None:
     queries, rank = lowering.rows(queries), len(shape)
     positions = keys.shape[-1]
     queries, keys, values = (view.broadcast((*batch, *view.shape[-2:])) for view in (queries, keys, values))
-    terms = [view.transposed([*range(rank - 2), rank - 1, rank - 2]) for view in adjustments]  # a query in each lane
-    terms = [(view if view.strides[-1] == 0 else lowering.rows(view)) for view in terms]
-    terms = [view.broadcast((*batch, positions, length)) for view in terms]
     # The heads' results are stored side by side, which is how the next layer usually wants them.
-    order = [*range(rank - 3), rank - 2, rank - 3, rank - 1] if rank > 3 else None
+    order = [0, rank - 2, *range(1, rank - 2), rank - 1] if rank > 3 else None
     output = lowering.views[job.output] = lowering.temporary(FLOAT32, shape, order)
     multiply_adds = job.operator.multiply_adds([x.tensor for x in job.inputs], [job.output.tensor])
-    with lowering.kernel("attention", multiply_adds) as kernel:
-        _Attention(lowering, kernel, job.operator, queries, keys, values, terms, output).write(multiply_adds)
+    views = AttentionViews(
+        queries, keys, values, [x.broadcast((*batch, length, positions)) for x in adjustments], output
+    )
+    suits_few = views.lie_along_depth(lowering.target.lanes(FLOAT32))
+    for is_few in lowering.cases(symbols.less_equal(length, MOST_QUERIES) if suits_few else 0):
+        if is_few:
+            write_few_queries(lowering, job.operator, views)
+            continue
+        terms = [view.transposed([*range(rank - 2), rank - 1, rank - 2]) for view in adjustments]
+        terms = [(view if view.strides[-1] == 0 else lowering.rows(view)) for view in terms]
+        terms = [view.broadcast((*batch, positions, length)) for view in terms]
+        with lowering.kernel("attention", multiply_adds) as kernel:
+            _Attention(lowering, kernel, job.operator, queries, keys, values, terms, output).write(multiply_adds)
 
 
 @dataclass
@@ -99,12 +109,7 @@ class _Attention:
                 self.vectors.store(place + column * self.width, self.vectors.constant(0, FLOAT32))
 
     def _tiles(self, rows: Index, vectors: int) -> Iterator[tuple[Index, int]]:
-        height = min(tallest(self.kernel.target, vectors), _TALLEST_TILE)
-        whole = rows - rows % height
-        for row in self.code.loop(0, whole, height):
-            yield row, height
-        for row, count in remainder_tiles(self.code, rows % height, height):
-            yield whole + row, count
+        return covering_tiles(self.code, rows, min(tallest(self.kernel.target, vectors), _TALLEST_TILE))
 
     def _places(self, base: Pointer, row: Index, vectors: int) -> list[Pointer]:
         return [base + row * self.width + place * self.lanes for place in range(vectors)]
@@ -120,8 +125,11 @@ class _Attention:
         for row in code.loop(0, self.value_depth):
             for address in self._places(sums, row, width):
                 vectors.store(address, zero)
+        if self.operator.causal:
+            positions = smaller(positions, self._past + first + start + width * self.lanes)
+        is_whole = self.keys.shape[-1] % _KEY_BLOCK == 0 and not self.operator.causal
         for block in code.loop(0, positions, _KEY_BLOCK):
-            size = _KEY_BLOCK if self.keys.shape[-1] % _KEY_BLOCK == 0 else smaller(positions - block, _KEY_BLOCK)
+            size = _KEY_BLOCK if is_whole else smaller(positions - block, _KEY_BLOCK)
             before = [each.get() for each in largest]
             for row, height in self._tiles(size, width):
                 left = keys.at(*head, 0, block + row)
@@ -156,21 +164,21 @@ class _Attention:
             factors = [1 / total.get() for total in totals]
             for row in code.loop(0, self.value_depth):
                 for address, factor in zip(self._places(sums, row, width), factors, strict=True):
-                    average = vectors.load(address) * factor
-                    if self.operator.zeroes_invalid_rows:  # a valid row's total is at least its peak's 1
-                        average = (factor <= 2).select(average, 0)
-                    vectors.store(address, average)
+                    vectors.store(address, attention_average(self.operator, vectors.load(address), factor))
 
     def _score(self, product: Number, position: Sequence[Index], place: int, count: Index) -> Number:
-        score, scale = product, self.operator.scale
-        for view in self.terms:
-            term = self.kernel.tensor(view)
+        """`position` ends in the key and the first query."""
+        vectors, numbers = self.vectors, []
+        for term in map(self.kernel.tensor, self.terms):
             pointer = term.at(*position) + place * self.lanes * term.strides[-1]
-            mask = None if term.strides[-1] == 0 else self.vectors.first(count - place * self.lanes)
-            number = self.vectors.load(pointer, mask, term.strides[-1])
-            if view.dtype == BOOL:
-                score = number.select(self.operator.fill, score if scale == 1 else score * scale)
-            else:
-                score = score + number if scale == 1 else score.multiply_add(scale, number)
-            scale = 1
-        return score if scale == 1 else score * scale
+            mask = None if term.strides[-1] == 0 else vectors.first(count - place * self.lanes)
+            numbers.append(vectors.load(pointer, mask, term.strides[-1]))
+        score = adjusted_score(self.operator, product, numbers)
+        if not self.operator.causal:
+            return score
+        earlier = vectors.from_index(position[-2] - position[-1] - self._past, INT32)
+        return (vectors.lane_numbers() + place * self.lanes < earlier).select(-np.inf, score)
+
+    @property
+    def _past(self) -> Index:
+        return self.kernel.index(self.keys.shape[-1] - self.output.shape[-2])

@@ -5,14 +5,28 @@ Laying that matrix out in panels would cost more than the product, so vectors ru
 
 from __future__ import annotations
 
-from tensorkiln.backends.cpu.code import smaller
+from tensorkiln.backends.cpu.code import Index, Pointer, smaller
 from tensorkiln.backends.cpu.kernels.epilogue import Epilogue
 from tensorkiln.backends.cpu.lowering import Lowering
-from tensorkiln.backends.cpu.vectors import Variable
+from tensorkiln.backends.cpu.vectors import Variable, Vectors
+from tensorkiln.backends.numbers import Number
 from tensorkiln.backends.views import View
 from tensorkiln.ir import symbols
 
 MOST_ROWS = 4
+
+
+def inner_products(
+    vectors: Vectors, row: Pointer, others: Pointer, stride: Index, count: Index, depth: Index
+) -> Number:
+    """Lane `i` gets the product with the other row `i`. Lanes from `count` on repeat the last."""
+    starts = [others + smaller(lane, count - 1) * stride for lane in range(vectors.lanes)]
+    sums = [Variable(vectors.constant(0, row.dtype)) for _ in starts]
+    for step, mask in vectors.strips(depth):
+        elements = vectors.load(row + step, mask)
+        for total, start in zip(sums, starts, strict=True):
+            total.set(elements.multiply_add(vectors.load(start + step, mask), total.get()))
+    return vectors.sum_each([total.get() for total in sums])
 
 
 def write_inner_products(lowering: Lowering, left: View, right: View, epilogue: Epilogue) -> None:
@@ -25,12 +39,8 @@ def write_inner_products(lowering: Lowering, left: View, right: View, epilogue: 
         grid = (*batch, symbols.ceiling_quotient(columns, lanes))
         for *leading, block in kernel.tasks(grid, symbols.product(grid) * rows * (depth + 4 * lanes)):
             count = lanes if columns % lanes == 0 else kernel.index(columns) - block * lanes
-            starts = [second.at(*leading, 0, block * lanes + smaller(lane, count - 1)) for lane in range(lanes)]
+            others = second.at(*leading, 0, block * lanes)
             for row in kernel.code.loop(0, kernel.index(rows)):
-                sums = [Variable(vectors.constant(0, left.dtype)) for _ in starts]
-                for step, mask in vectors.strips(kernel.index(depth)):
-                    elements = vectors.load(first.at(*leading, row) + step, mask)
-                    for total, start in zip(sums, starts, strict=True):
-                        total.set(elements.multiply_add(vectors.load(start + step, mask), total.get()))
-                result = vectors.sum_each([total.get() for total in sums])
+                start = first.at(*leading, row)
+                result = inner_products(vectors, start, others, second.strides[-1], count, kernel.index(depth))
                 epilogue.finish(kernel, (*leading, row, block * lanes), result, vectors.first(count))

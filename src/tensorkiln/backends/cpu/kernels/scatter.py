@@ -8,9 +8,10 @@ from tensorkiln.backends.cpu.kernels.gather import checked_position
 from tensorkiln.backends.cpu.kernels.traversal import Cursor
 from tensorkiln.backends.cpu.lowering import Job, Lowering, lowers
 from tensorkiln.backends.formulas import FORMULAS
-from tensorkiln.backends.views import merge_axes
+from tensorkiln.backends.views import View, merge_axes
 from tensorkiln.ir import symbols
 from tensorkiln.ops.indexing import INDEX_OUT_OF_RANGE, Scatter
+from tensorkiln.ops.movement import Pad
 
 _TASK_COLUMNS = 512
 
@@ -20,7 +21,14 @@ def _accepts(job: Job) -> bool:
     return all(is_native(value.dtype) for value in computed)
 
 
-@lowers(Scatter, when=_accepts)
+def _place_padded(lowering: Lowering, job: Job) -> View | None:
+    """A cache that grows is copied once. Other data may have users that the scatter would overtake."""
+    producer = job.inputs[0].producer
+    is_private = producer and isinstance(producer.operator, Pad) and job.inputs[0] not in job.inputs[1:]
+    return lowering.result(job.output, dense=True) if is_private else None
+
+
+@lowers(Scatter, when=_accepts, place_input=_place_padded)
 def scatter(lowering: Lowering, job: Job) -> None:
     """A task applies every update, in order, to some columns of the rows that the indices name."""
     data, updates, *indices = map(lowering.view, job.inputs)

@@ -64,6 +64,15 @@ def remainder_tiles(code: Code, rows: Index, height: int) -> Iterator[tuple[Inde
                 yield rows - rows % (2 * power), power
 
 
+def covering_tiles(code: Code, rows: Index, height: int) -> Iterator[tuple[Index, int]]:
+    """(first row, height) of the tiles that cover all rows."""
+    whole = rows - rows % height
+    for row in code.loop(0, whole, height):
+        yield row, height
+    for row, count in remainder_tiles(code, rows % height, height):
+        yield whole + row, count
+
+
 @dataclass(frozen=True)
 class Operands:
     """Element (row, step) of the left is a scalar anywhere in memory; row `step` of the right is contiguous.
@@ -81,6 +90,8 @@ class Operands:
     """With one, each step takes a 32-bit word of elements from the left, and the right holds such words."""
     streams_left: bool = False
     """Whether to prefetch the rows of the next tile, which lie close together in memory that is not in cache."""
+    unpack: Callable[[Number, int], Iterator[Number]] = lambda vector, place: iter([vector])
+    """Turns the numbered vector of a step into those that meet the left's consecutive elements, or words."""
 
 
 def multiply_tile(
@@ -112,13 +123,15 @@ def multiply_tile(
 def _accumulate(
     vectors: Vectors, operands: Operands, left: Pointer, right: Pointer, sums: list[list[Variable]]
 ) -> None:
-    columns = [vectors.load(right + place * vectors.lanes) for place in range(len(sums[0]))]
-    for row, totals in enumerate(sums):
-        address = left + row * operands.row_stride
-        element = vectors.load(address.to(right.dtype) if operands.dot else address, stride=0)
-        for total, column in zip(totals, columns, strict=True):
-            before = total.get()
-            if operands.dot:
-                total.set(operands.dot.accumulate(before, element, column))
-            else:
-                total.set(element.to(before.dtype).multiply_add(column.to(before.dtype), before))
+    dot = operands.dot
+    parts = [operands.unpack(vectors.load(right + place * vectors.lanes), place) for place in range(len(sums[0]))]
+    for part, columns in enumerate(zip(*parts, strict=True)):
+        for row, totals in enumerate(sums):
+            address = left + row * operands.row_stride + part * (dot.group if dot else 1)
+            element = vectors.load(address.to(right.dtype) if dot else address, stride=0)
+            for total, column in zip(totals, columns, strict=True):
+                before = total.get()
+                if dot:
+                    total.set(dot.accumulate(before, element, column))
+                else:
+                    total.set(element.to(before.dtype).multiply_add(column.to(before.dtype), before))

@@ -6,6 +6,7 @@ from typing import Literal
 from tensorkiln import compose
 from tensorkiln.compose.attention import (
     attend,
+    attend_causally,
     attend_linearly,
     default_scale,
     key_positions,
@@ -74,6 +75,7 @@ def attention(
     left_window_size: int = -1,
     right_window_size: int = -1,
     opset: int,
+    output_count: int,
 ) -> list[Value]:
     if min(left_window_size, right_window_size) < -1:
         raise ModelError("the size of a window is -1 or more")
@@ -89,6 +91,10 @@ def attention(
 
     columns = key_positions(keys.shape[2])
     bias = None if mask is None else _mask_bias(mask, keys.shape[2], dtype, opset)
+    is_plain = not (mask or lengths or softcap > 0 or softmax_precision or output_count > 3 or left_window_size >= 0)
+    if is_causal and is_plain and keys.shape[2] == query_count + (past_key.shape[2] if past_key else 0):
+        output = attend_causally(queries, compose.widened(keys), compose.cast(values, dtype), scale, None)
+        return [compose.narrowed(merge_heads(output) if query.rank == 3 else output, query.dtype), keys, values]
     if lengths:
         ends = compose.along(lengths, 0, 4)
         bias, offset = masked(columns < ends, bias, dtype), ends - query_count

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tensorkiln import compose
-from tensorkiln.compose.recurrent import Cell, LstmCell, affine
-from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.compose.recurrent import Cell, LstmCell
+from tensorkiln.errors import ModelError
 from tensorkiln.formats.onnx.operators.microsoft_attention import attention
 from tensorkiln.formats.onnx.operators.microsoft_fused import embed_layer_normalization
 from tensorkiln.formats.onnx.operators.microsoft_quantized import real
@@ -14,7 +14,7 @@ from tensorkiln.formats.onnx.operators.quantization import dynamic_quantize_line
 from tensorkiln.formats.onnx.operators.recurrent import Direction, _activations, _clipped, _Layer
 from tensorkiln.formats.onnx.table import MICROSOFT, imports
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.types import FLOAT32, UINT8
+from tensorkiln.ir.types import FLOAT32
 
 
 @imports("MatMulIntegerToFloat", domain=MICROSOFT)
@@ -39,48 +39,6 @@ def dynamic_quantize_matmul(
 ) -> Value:
     codes, scale, zero_point = dynamic_quantize_linear(a)
     return matmul_integer_to_float(codes, b, scale, b_scale, zero_point, b_zero_point, bias)
-
-
-def _unpacked(packed: Value, rows: int, count: int, bits: int) -> Value:
-    """[rows, count] from rows of whole bytes, each of which holds its first code in its lowest bits."""
-    if packed.dtype != UINT8:
-        raise ModelError(f"packed codes cannot be {packed.dtype}")
-    shifts = compose.tensor(list(range(0, 8, bits)), UINT8)
-    shifted = compose.elementwise("shift_right", compose.reshape(packed, (rows, -(-count * bits // 8), 1)), shifts)
-    return compose.narrow(compose.reshape(shifted & (2**bits - 1), (rows, -1)), 1, 0, count)
-
-
-@imports("MatMulNBits", domain=MICROSOFT)
-def matmul_n_bits(
-    a: Value,
-    b: Value,
-    scales: Value,
-    zero_points: Value | None = None,
-    group_indices: Value | None = None,
-    bias: Value | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: Literal[2, 4, 8] = 4,
-    accuracy_level: Literal[0, 1, 2, 3, 4] = 0,
-    weight_prepacked: Literal[0] = 0,
-) -> Value:
-    """The weights become floats. `accuracy_level` only permits a coarser `a`, which is not made use of."""
-    if min(K, N, block_size) < 1:
-        raise ModelError(f"weights of {K} by {N} cannot be in blocks of {block_size}")
-    if group_indices or b.tensor.count == 0:
-        raise UnsupportedError("weights that are empty, or whose blocks are given by g_idx")
-    blocks, scales = -(-K // block_size), compose.widened(scales)
-    codes = compose.reshape(_unpacked(b, N, blocks * block_size, bits), (N, blocks, block_size))
-    if zero_points and zero_points.dtype == UINT8:
-        zero_points = _unpacked(zero_points, N, blocks, bits)
-    offsets = (
-        compose.cast(compose.reshape(zero_points, (N, blocks, 1)), scales.dtype) if zero_points else 2 ** (bits - 1)
-    )
-    weights = (compose.cast(codes, scales.dtype) - offsets) * compose.reshape(scales, (N, blocks, 1))
-    weights = compose.transpose(compose.narrow(compose.reshape(weights, (N, -1)), 1, 0, K), (1, 0))
-    return compose.narrowed(affine(compose.widened(a), weights, bias and compose.widened(bias)), a.dtype)
 
 
 def _coarsened(x: Value) -> Value:

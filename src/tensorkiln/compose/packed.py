@@ -1,0 +1,46 @@
+"""Weights of a few bits, and products with them."""
+
+from __future__ import annotations
+
+from tensorkiln import compose
+from tensorkiln.errors import ModelError
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.narrow_types import BFLOAT16
+from tensorkiln.ir.symbols import Size, ceiling_quotient
+from tensorkiln.ir.types import FLOAT16, FLOAT32, UINT8
+from tensorkiln.ops.packed import SMALLEST_BLOCK, BlockMatMul, NarrowMatMul
+
+
+def unpacked(packed: Value, count: Size, bits: int) -> Value:
+    """The first `count` codes along the last axis, where each byte holds its first code in its lowest bits."""
+    if packed.dtype != UINT8:
+        raise ModelError(f"packed codes cannot be {packed.dtype}")
+    length = compose.builder().equal(packed.shape[-1], ceiling_quotient(count * bits, 8), "the bytes given and needed")
+    codes = (compose.unsqueeze(packed, -1) >> compose.tensor(list(range(0, 8, bits)), UINT8)) & (2**bits - 1)
+    return compose.narrow(compose.reshape(codes, (*packed.shape[:-1], length * (8 // bits))), -1, 0, count)
+
+
+def linear(x: Value, weights: Value) -> Value:
+    """Rows times the transpose of the weights. Constant ones of 16 bits are widened only as they are used."""
+    if weights.rank != 2:
+        raise ModelError(f"{weights.type} is not a matrix")
+    is_stored = weights.constant is not None and weights.constant.size > 0
+    if is_stored and x.dtype == FLOAT32 and weights.dtype in (FLOAT16, BFLOAT16):
+        return compose.apply(NarrowMatMul(), x, weights)
+    return compose.matmul(x, compose.transpose(compose.cast(weights, x.dtype), (1, 0)))
+
+
+def block_linear(x: Value, codes: Value, scales: Value, zeros: Value, bits: int, *, may_round: bool) -> Value:
+    """As `BlockMatMul`, but the rows may end within the last block."""
+    columns, blocks, width = compose.fixed(codes.shape)
+    size, depth = width * 8 // bits, x.shape[-1]
+    if (
+        x.dtype == FLOAT32
+        and size % SMALLEST_BLOCK == 0
+        and all(y.constant is not None for y in (codes, scales, zeros))
+    ):
+        whole = compose.pad(x, (0,) * x.rank, (*(0,) * (x.rank - 1), blocks * size - depth))
+        return compose.apply(BlockMatMul(bits, may_round), whole, codes, scales, zeros)
+    levels = compose.cast(unpacked(codes, size, bits), scales.dtype) - compose.unsqueeze(zeros, 2)
+    weights = compose.reshape(levels * compose.unsqueeze(scales, 2), (columns, blocks * size))
+    return linear(x, compose.narrow(weights, 1, 0, depth))
