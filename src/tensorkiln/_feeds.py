@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.errors import InputError
+from tensorkiln.ir.dlpack import from_dlpack, has_dlpack
 from tensorkiln.ir.program import Port
 from tensorkiln.ir.symbols import LARGEST_EXTENT
 from tensorkiln.ir.types import STRING, Array, DType, is_float
@@ -80,8 +81,9 @@ def _plain(item: Any) -> Any:
 def _accept_tensor(port: Port, given: Any) -> Array:
     assert port.dtype is not None
     try:
-        array = np.asarray(given)
-    except (ValueError, TypeError) as error:
+        is_foreign = not isinstance(given, np.ndarray) and has_dlpack(given)
+        array = from_dlpack(given, f"input {port.name!r}") if is_foreign else np.asarray(given)
+    except (ValueError, TypeError, RuntimeError, BufferError) as error:
         raise InputError(f"input {port.name!r} is not an array: {error}") from None
     if port.dtype == STRING and array.dtype.kind in "OSUT":
         array = _strings(port, array)
