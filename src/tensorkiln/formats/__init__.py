@@ -9,9 +9,23 @@ from tensorkiln.storage.container import Container, is_container
 _ZIP_SIGNATURE = b"PK\x03\x04"
 
 
+def _is_package(source: Source) -> bool:
+    return bool(source.folder) or source.data[:4] == _ZIP_SIGNATURE
+
+
+def is_tflite(source: Source) -> bool:
+    """Or Circle."""
+    return bytes(source.data[4:8]) in IDENTIFIERS
+
+
+def is_onnx(source: Source) -> bool:
+    """ONNX has no mark of its own."""
+    return not (_is_package(source) or is_container(source.data) or is_tflite(source))
+
+
 def read(source: Source, signature: str | None = None) -> Program:
     """The format is told from the content. Each reader imports its own schema, which the others do without."""
-    if source.folder or source.data[:4] == _ZIP_SIGNATURE:
+    if _is_package(source):
         from tensorkiln.formats.nnpackage import read_package
 
         return read_package(source, signature)
@@ -23,7 +37,7 @@ def read(source: Source, signature: str | None = None) -> Program:
         container = Container(source.data, source.name)
         with container.decoding():
             program = read_program(container, container.index["program"])
-    elif bytes(source.data[4:8]) in IDENTIFIERS:
+    elif is_tflite(source):
         from tensorkiln.formats.tflite.reader import read_tflite
 
         program = read_tflite(source.data, source.name, signature)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,7 +23,8 @@ from tensorkiln.ops.unresolved import Closure
 _DEEPEST_NESTING = 64
 
 
-def read_onnx(source: Source) -> Program:
+def read_onnx(source: Source, fed: Collection[str] = ()) -> Program:
+    """The weights named in `fed`, which the file also lists as inputs, become inputs."""
     try:
         model, initializers = parse_model(source.data)
     except DecodeError as error:
@@ -33,7 +34,7 @@ def read_onnx(source: Source) -> Program:
     functions = {(_domain(item.domain), item.name, item.overload): item for item in model.functions}
     context = _Context(source, functions, {"": 1} | _opsets(model.opset_import))
     scope = _Scope(Graph())
-    constants = {tensor.name: protos.read_tensor(tensor, source, raw) for tensor, raw in initializers}
+    constants = {item.name: protos.read_tensor(item, source, raw) for item, raw in initializers if item.name not in fed}
     parameters = _read_graph(model.graph, scope, context, constants)
     inputs = [protos.read_port(info.name, info.type) for info in parameters]
     if untyped := [port.name for port in inputs if port.dtype is None]:

@@ -36,6 +36,10 @@ def read_tflite(data: memoryview, name: str, signature: str | None = None, names
     if gaps := [port.gap or f"handles ({port.name!r})" for port in inputs + outputs if port.gap or port.is_handle]:
         raise UnsupportedError(f"inputs or outputs that are {', '.join(gaps)}")
     scope.graph.set_outputs(scope.read())
+    if len(file.model.signatureDefs or ()) > 1:  # what this signature only assigns, another may read
+        for variable, tensor in scope.variable_tensors.items():
+            if variable not in scope.fetched:
+                scope.fetched[variable] = state.fetch(scope.graph, variable, tensor)
     for variable, fetched in scope.fetched.items():
         state.keep(scope.graph, variable, fetched, scope.variables[variable])
     values = {tensor.name: value for tensor, value in scope.values.items()}
