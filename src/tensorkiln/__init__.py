@@ -3,6 +3,7 @@
 The names exported here are the public interface. The subpackages, but for `compat`, are private.
 """
 
+from tensorkiln._llm import load_language_model
 from tensorkiln._loading import load
 from tensorkiln._media.preprocessing import Preprocessing
 from tensorkiln._model import Model, State
@@ -18,6 +19,7 @@ __all__ = [
     "State",
     "UnsupportedError",
     "load",
+    "load_language_model",
     "quantize",
 ]
 __version__ = "0.1.0"

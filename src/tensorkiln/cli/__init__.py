@@ -9,7 +9,21 @@ from typing import Annotated
 import typer
 
 import tensorkiln
-from tensorkiln.cli import bench, cache, convert, demo, export, inspect, profile, quantize, run, verify
+from tensorkiln.cli import (
+    batch,
+    bench,
+    cache,
+    convert,
+    demo,
+    export,
+    generate,
+    inspect,
+    profile,
+    quantize,
+    run,
+    serve,
+    verify,
+)
 from tensorkiln.cli.options import with_model_options
 from tensorkiln.cli.terminal import show_error, show_warning
 
@@ -20,6 +34,9 @@ app.command()(with_model_options(verify.verify, without=verify.UNSHARED))
 app.command()(with_model_options(convert.convert, without=convert.UNSHARED))
 app.command()(with_model_options(export.export, without=export.UNSHARED))
 app.command()(with_model_options(quantize.quantize, without=quantize.UNSHARED))
+app.command()(with_model_options(generate.generate, without=generate.UNSHARED))
+app.command()(batch.command)
+app.command()(serve.command)
 app.command()(cache.cache)
 app.command()(demo.demo)
 

@@ -1,0 +1,47 @@
+"""Generates text. Private but for `load_language_model`; this module imports no other until that is called."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from typing import TYPE_CHECKING
+
+from tensorkiln._loading import choose_backend
+from tensorkiln.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from tensorkiln._llm.model import LanguageModel
+    from tensorkiln._llm.sources import Opened
+
+
+def load_language_model(
+    source: str | os.PathLike[str],
+    weights: str | None = None,
+    *,
+    context: int | None = None,
+    threads: int | None = None,
+    backend: str = "cpu",
+    target: str | None = None,
+) -> LanguageModel:
+    """Reads a language model with its tokenizer, and compiles it. `generate` on the result streams text.
+
+    Args:
+        source: a hub name such as "HuggingFaceTB/SmolLM2-135M-Instruct", the folder of a checkpoint or of an ONNX
+            export, an .onnx file in one, or a .kiln file that was saved from any of these.
+        weights: for a checkpoint, "f32" (the default, which rounds nothing), "int8" or "int4".
+        context: the most tokens that a prompt and its reply may have together; by default, all that the model allows.
+        threads, backend, target: as for `load`.
+    """
+    chosen, opened = choose_backend(backend, threads, "f32", target), open_language_model(source, weights)
+    from tensorkiln._llm.model import LanguageModel
+
+    return LanguageModel(opened, chosen, context)
+
+
+def open_language_model(source: str | os.PathLike[str], weights: str | None) -> Opened:
+    """The other modules may be imported once this has found the packages that they need."""
+    if missing := [name for name in ("jinja2", "safetensors", "tokenizers") if not importlib.util.find_spec(name)]:
+        raise UnsupportedError(f"language models need {', '.join(missing)}: pip install 'tensorkiln[llm]'")
+    from tensorkiln._llm.sources import open_model
+
+    return open_model(os.fsdecode(source), weights)

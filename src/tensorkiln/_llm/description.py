@@ -1,0 +1,87 @@
+"""All that generating needs beside the network. A .kiln file keeps it in its metadata."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tensorkiln._llm.folders import CONFIG, GENAI_CONFIG, Folder
+from tensorkiln._llm.sampling import Sampling
+from tensorkiln.errors import InputError, ModelError
+
+METADATA_KEY = "tensorkiln.language_model"
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+@contextmanager
+def interpreting(name: str) -> Iterator[None]:
+    """Around the use of what a JSON file says."""
+    try:
+        yield
+    except KeyError as error:
+        raise ModelError(f"{name} lacks {error}") from None
+    except (ArithmeticError, AttributeError, IndexError, InputError, TypeError, ValueError) as error:
+        raise ModelError(f"{name} is malformed: {error}") from None
+
+
+@dataclass(frozen=True)
+class Description:
+    tokenizer: str
+    """The content of tokenizer.json."""
+    chat_template: str | None
+    special_tokens: dict[str, str]
+    """By the names that templates use, such as "bos_token"."""
+    stop_tokens: list[int]
+    sampling: Sampling
+    context: int | None
+    head_size: int | None
+    """For an export that leaves it open."""
+
+    def to_metadata(self) -> dict[str, str]:
+        return {METADATA_KEY: json.dumps(asdict(self), ensure_ascii=False)}
+
+    @staticmethod
+    def from_metadata(metadata: Mapping[str, str], name: str) -> Description:
+        if METADATA_KEY not in metadata:
+            raise ModelError(f"{name} holds no tokenizer: save it with `tensorkiln convert` from the model's folder")
+        with interpreting(name):
+            fields = json.loads(metadata[METADATA_KEY])
+            return Description(**fields | {"sampling": Sampling(**fields["sampling"])})
+
+    @staticmethod
+    def from_folder(folder: Folder) -> Description:
+        if (tokenizer := folder.text("tokenizer.json")) is None:
+            advice = "`AutoTokenizer.from_pretrained(...).save_pretrained(...)` of transformers writes one"
+            raise ModelError(f"{folder.name} has no tokenizer: tokenizer.json is missing. {advice}")
+        genai, generation = folder.json(GENAI_CONFIG), folder.json("generation_config.json")
+        naming = folder.json("special_tokens_map.json") | folder.json("tokenizer_config.json")
+        with interpreting(f"the configuration in {folder.name}"):
+            config = folder.json(CONFIG) | genai.get("model", {})
+            template = folder.text("chat_template.jinja") or naming.get("chat_template")
+            if isinstance(template, list):
+                template = {item["name"]: item["template"] for item in template}["default"]
+            tokens = {name: naming[name] for name in _SPECIAL_TOKENS if naming.get(name)}
+            ends = generation.get("eos_token_id", config.get("eos_token_id"))
+            context = config.get("context_length") or config.get("max_position_embeddings")
+            head_size = config.get("decoder", {}).get("head_size") or config.get("head_dim")
+            return Description(
+                tokenizer,
+                template,
+                {name: token if isinstance(token, str) else token["content"] for name, token in tokens.items()},
+                [int(end) for end in (ends if isinstance(ends, list) else [ends]) if end is not None],
+                _sampling(genai.get("search") or generation),
+                context and int(context),
+                head_size and int(head_size),
+            )
+
+
+def _sampling(settings: Mapping[str, Any]) -> Sampling:
+    """With the defaults of transformers."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    penalty = given.get("repetition_penalty", 1.0)
+    if not given.get("do_sample"):
+        return Sampling(repetition_penalty=penalty)
+    return Sampling(given.get("temperature", 1.0), given.get("top_k", 50), given.get("top_p", 1.0), penalty)

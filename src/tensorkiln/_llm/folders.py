@@ -1,0 +1,84 @@
+"""The folder that a language model comes in, on disk or on the Hugging Face hub."""
+
+from __future__ import annotations
+
+import json
+import os
+import posixpath
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tensorkiln.errors import ModelError
+
+CONFIG, GENAI_CONFIG = "config.json", "genai_config.json"
+_HUB_NAME = re.compile(r"(?:hf://|(?=[^/]+/[^/]+$))(\w[\w.-]*/\w[\w.-]*)((?:/[^/]+)*)/?")
+_SMALL_FILES = ("*config.json", "*.index.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja")
+
+
+@dataclass(frozen=True)
+class Folder:
+    name: str
+    path: Path
+    """For one on the hub, where its small files have been downloaded to."""
+
+    def location(self, file: str) -> str:
+        """What `Source` takes, which downloads a file of the hub."""
+        return posixpath.join(self.name, file)
+
+    def has(self, file: str) -> bool:
+        return os.path.lexists(self.path / file)
+
+    def text(self, file: str) -> str | None:
+        try:
+            return (self.path / file).read_text("utf-8-sig") if self.has(file) else None
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot read {self.location(file)}: {getattr(error, 'strerror', error)}") from None
+
+    def json(self, file: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        try:
+            content = {} if (text := self.text(file)) is None else json.loads(text)
+        except ValueError as error:
+            raise ModelError(f"{self.location(file)} is not JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise ModelError(f"{self.location(file)} holds a {type(content).__name__}, where an object is expected")
+        return content
+
+
+def names_folder(name: str) -> bool:
+    """Whether it stands for a language model's folder, as far as can be told without the network."""
+    if os.path.lexists(name):
+        return any(Path(name, file).is_file() for file in (CONFIG, GENAI_CONFIG))
+    match = _HUB_NAME.fullmatch(name)
+    if match and name.startswith("hf://"):
+        return not match[2] or name.endswith("/")
+    return bool(match) and not name.endswith((".kiln", ".onnx", ".tflite", ".circle", ".zip"))
+
+
+def open_folder(name: str) -> Folder:
+    if os.path.lexists(name) or not (match := _HUB_NAME.fullmatch(name)):
+        return Folder(name, Path(name))
+    from huggingface_hub import snapshot_download  # slow to import
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Quiet(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+    repository, inner = match[1], match[2].lstrip("/")
+    patterns = [posixpath.join(inner, file) for file in _SMALL_FILES]
+    try:
+        root = snapshot_download(repository, allow_patterns=patterns, tqdm_class=Quiet)
+    except Exception as error:  # the hub client raises its HTTP library's errors too
+        raise ModelError(f"{name} is no file or folder here, and cannot be downloaded: {error}") from error
+    return Folder(f"hf://{repository}{match[2]}", Path(str(root), inner))
+
+
+def folder_around(file: str) -> Folder:
+    """An export's own folder, or the one above it, where the exports for transformers.js keep their tokenizer."""
+    parent = posixpath.dirname(file) if file.startswith("hf://") else os.path.dirname(os.path.abspath(file))
+    own = open_folder(parent)
+    is_nested = not own.has("tokenizer.json") and os.path.basename(parent) == "onnx"
+    return open_folder(os.path.dirname(parent)) if is_nested else own

@@ -1,0 +1,191 @@
+"""Builds a Llama-family checkpoint as the program that an ONNX Runtime GenAI export of it would be."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln._llm.architecture import Architecture, Layer
+from tensorkiln._llm.blocks import BLOCK, quantize_rows
+from tensorkiln._llm.checkpoint import Checkpoint
+from tensorkiln._llm.nodes import Nodes
+from tensorkiln._llm.scratch import Scratch
+from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.ir.graph import Graph, Value
+from tensorkiln.ir.program import Port, Program
+from tensorkiln.ir.types import FLOAT32, INT64, Array, UnknownType
+
+_CHUNK_ELEMENTS = 1 << 16  # with their codes, they stay in the level-2 cache
+_FLOAT_CODE, _INT32_CODE = 1, 6
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    codes: Array
+    scales: Array
+    bits: int
+
+
+def build_program(architecture: Architecture, checkpoint: Checkpoint, bits: int | None) -> Program:
+    """Without `bits`, the weights stay views of the checkpoint."""
+    return _Builder(architecture, checkpoint, bits).build()
+
+
+class _Builder:
+    def __init__(self, architecture: Architecture, checkpoint: Checkpoint, bits: int | None) -> None:
+        self._architecture, self._checkpoint, self._bits = architecture, checkpoint, bits
+        self._graph = Graph()
+        self._onnx = Nodes(self._graph)
+        self._inputs: list[Port] = []
+        self._presents: dict[Port, Value] = {}
+        tables = architecture.context * architecture.head_size * FLOAT32.itemsize
+        self._scratch = Scratch(tables + 2 * checkpoint.size + (1 << 24))
+
+    def build(self) -> Program:
+        architecture, checkpoint, onnx = self._architecture, self._checkpoint, self._onnx
+        tokens = self._input(Port("input_ids", INT64, ("batch_size", "sequence_length")))
+        mask = self._input(Port("attention_mask", INT64, ("batch_size", "total_sequence_length")))
+        onnx.scope = "attention_mask"
+        last = onnx("Sub", onnx("ReduceSum", mask, np.array([1]), keepdims=0), np.array(1))
+        total = onnx("Gather", onnx("Shape", mask), np.array(1))
+        lengths = [onnx("Cast", length, to=_INT32_CODE) for length in (last, total)]
+        rotation = [Value.of(self._scratch.keep(map(wave, self._angles()))) for wave in (np.cos, np.sin)]
+        embedding, head = self._vocabulary_tables()
+        x = self._embedded(tokens, embedding)
+        for number, layer in enumerate(architecture.layers):
+            x = onnx("Add", x, self._attention(x, number, layer, lengths, rotation))
+            x = onnx("Add", x, self._feed_forward(x, f"model.layers.{number}"))
+        x = self._norm(x, "model.norm")
+        onnx.scope = "lm_head"
+        logits = Port("logits", FLOAT32, ("batch_size", "sequence_length", architecture.vocabulary))
+        outputs = {logits: self._product(x, head, architecture.width), **self._presents}
+        if extra := sorted(checkpoint.untaken):
+            listed = ", ".join(extra[:3]) + (f" and {len(extra) - 3} more" if extra[3:] else "")
+            raise UnsupportedError(f"the checkpoint has tensors for which config.json has no place: {listed}")
+        self._graph.set_outputs(list(outputs.values()))
+        tensors = {value.name: value for value in self._graph.inputs} | {port.name: outputs[port] for port in outputs}
+        return Program(
+            self._graph,
+            self._inputs,
+            list(outputs),
+            tensors,
+            check_source=checkpoint.check_unchanged,
+            release_source=self._release_pages,
+        )
+
+    def _release_pages(self) -> None:
+        self._checkpoint.release_pages()
+        self._scratch.release_pages()
+
+    def _input(self, port: Port) -> Value:
+        self._inputs.append(port)
+        return self._graph.add_input(UnknownType(), port.name)
+
+    def _angles(self) -> Iterator[Array]:
+        """In float32, as the models were trained."""
+        positions = np.arange(self._architecture.context, dtype=FLOAT32)
+        for part in np.array_split(positions, 1 + len(positions) * self._architecture.head_size // _CHUNK_ELEMENTS):
+            yield np.outer(part, self._architecture.frequencies)
+
+    def _vocabulary_tables(self) -> tuple[Array | _Blocks, Array | _Blocks]:
+        """The embedding and the head. A checkpoint that ties them may hold either, or both."""
+        checkpoint, shape = self._checkpoint, (self._architecture.vocabulary, self._architecture.width)
+        names = [_EMBEDDING, _HEAD]
+        if self._architecture.is_tied:
+            names = [name for name in names if name in checkpoint] or [_EMBEDDING]
+        tables = [self._stored({name: checkpoint.take(name, *shape)}, self._bits) for name in names]
+        return tables[0], tables[-1]
+
+    def _stored(self, matrices: Mapping[str, Array], bits: int | None) -> Array | _Blocks:
+        """Quantised matrices are stacked; otherwise there is one."""
+        if bits is None:
+            [matrix] = matrices.values()
+            return matrix
+        scales = []
+
+        def codes() -> Iterator[Array]:
+            for name, matrix in matrices.items():
+                for rows in np.array_split(matrix, min(1 + matrix.size // _CHUNK_ELEMENTS, len(matrix))):
+                    if not np.isfinite(rows := rows.astype(FLOAT32)).all():
+                        raise ModelError(f"the tensor {name} holds values that are not finite")
+                    self._checkpoint.release_pages()
+                    part, its_scales = quantize_rows(rows, bits)
+                    scales.append(its_scales)
+                    yield part
+
+        return _Blocks(self._scratch.keep(codes()), self._scratch.keep(scales), bits)
+
+    def _embedded(self, tokens: Value, table: Array | _Blocks) -> Value:
+        onnx, width = self._onnx, self._architecture.width
+        onnx.scope = "model.embed_tokens"
+        if not isinstance(table, _Blocks):
+            return onnx("Cast", onnx("Gather", table, tokens), to=_FLOAT_CODE)
+        codes = table.codes.reshape(len(table.codes), -1)
+        rows = onnx("GatherBlockQuantized", codes, tokens, table.scales, bits=table.bits, block_size=BLOCK)
+        return onnx("Slice", rows, np.array([0]), np.array([width]), np.array([2])) if width % BLOCK else rows
+
+    def _product(self, x: Value, weights: Array | _Blocks, depth: int) -> Value:
+        if not isinstance(weights, _Blocks):
+            return self._onnx("Linear", x, weights)
+        sizes = {"K": depth, "N": len(weights.codes), "bits": weights.bits, "block_size": BLOCK}
+        return self._onnx("MatMulNBits", x, weights.codes, weights.scales, accuracy_level=4, **sizes)
+
+    def _projected(self, x: Value, module: str, depth: int, **widths: int) -> Value:
+        """By each of the named projections, side by side."""
+        take, names = self._checkpoint.take, {f"{module}.{name}": width for name, width in widths.items()}
+        self._onnx.scope = f"{module}.{'+'.join(widths)}"
+        matrices = {f"{name}.weight": take(f"{name}.weight", width, depth) for name, width in names.items()}
+        result = self._product(x, self._stored(matrices, self._bits), depth)
+        if self._architecture.biased.isdisjoint(widths):
+            return result
+        biases = [take(f"{name}.bias", width).astype(FLOAT32) for name, width in names.items()]
+        return self._onnx("Add", result, np.concatenate(biases))
+
+    def _norm(self, x: Value, module: str) -> Value:
+        self._onnx.scope = module
+        scale = self._checkpoint.take(f"{module}.weight", self._architecture.width).astype(FLOAT32)
+        return self._onnx("RMSNormalization", x, scale, epsilon=self._architecture.epsilon)
+
+    def _attention(
+        self, x: Value, number: int, layer: Layer, lengths: Sequence[Value], rotation: Sequence[Value]
+    ) -> Value:
+        architecture, module = self._architecture, f"model.layers.{number}.self_attn"
+        width, heads, size = architecture.width, architecture.key_heads, architecture.head_size
+        x = self._norm(x, f"model.layers.{number}.input_layernorm")
+        widths = {"q_proj": architecture.heads * size, "k_proj": heads * size, "v_proj": heads * size}
+        projections: list[Value | None]
+        if self._bits:
+            projections = [self._projected(x, module, width, **widths), None, None]
+        else:
+            projections = [self._projected(x, module, width, **{name: widths[name]}) for name in widths]
+
+        def ports(prefix: str, length: str) -> list[Port]:
+            shape = ("batch_size", heads, length, size)
+            return [Port(f"{prefix}.{number}.{part}", FLOAT32, shape) for part in ("key", "value")]
+
+        self._onnx.scope = module
+        mixed, *presents = self._onnx.add(
+            "GroupQueryAttention",
+            *projections,
+            *map(self._input, ports("past_key_values", "past_sequence_length")),
+            *lengths,
+            *(rotation if layer.is_rotary else ()),
+            count=3,
+            num_heads=architecture.heads,
+            kv_num_heads=heads,
+            do_rotary=int(layer.is_rotary),
+            local_window_size=layer.window or -1,
+        ).outputs
+        self._presents.update(zip(ports("present", "total_sequence_length"), presents, strict=True))
+        return self._projected(mixed, module, widths["q_proj"], o_proj=width)
+
+    def _feed_forward(self, x: Value, layer: str) -> Value:
+        onnx, width, inner = self._onnx, self._architecture.width, self._architecture.inner_width
+        x = self._norm(x, f"{layer}.post_attention_layernorm")
+        gate = self._projected(x, f"{layer}.mlp", width, gate_proj=inner)
+        gate = onnx("Mul", gate, onnx("Sigmoid", gate))
+        gated = onnx("Mul", gate, self._projected(x, f"{layer}.mlp", width, up_proj=inner))
+        return self._projected(gated, f"{layer}.mlp", inner, down_proj=width)

@@ -1,0 +1,126 @@
+"""From prompts to tokens, and from tokens to text."""
+
+from __future__ import annotations
+
+import functools
+import re
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+from tokenizers import Tokenizer
+
+from tensorkiln._llm.description import Description
+from tensorkiln._llm.templates import ChatTemplate
+from tensorkiln.errors import InputError, ModelError
+
+Messages: TypeAlias = Sequence[Mapping[str, str]]
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+
+
+class Vocabulary:
+    def __init__(self, description: Description) -> None:
+        self._description, self._tokenizer = description, _parse(description.tokenizer)
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special_tokens: dict[str, int] = {token.content: at for at, token in added.items() if token.special}
+        longest_first = sorted(self.special_tokens, key=len, reverse=True)
+        self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        end = self.special_tokens.get(description.special_tokens.get("eos_token", ""))
+        self.stop_tokens = frozenset([*description.stop_tokens, *([] if end is None else [end])])
+        self.decode: Callable[[list[int]], str] = self._tokenizer.decode
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        if not self._description.chat_template:
+            raise InputError("the model has no chat template: it can continue a prompt, but not hold a conversation")
+        return ChatTemplate(self._description.chat_template, self._description.special_tokens)
+
+    @functools.cached_property
+    def _literal_tokenizer(self) -> Tokenizer:
+        tokenizer = _parse(self._description.tokenizer)
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
+    def encode(self, text: str) -> list[int]:
+        """As it is: the names of special tokens stand for them, and the tokenizer may put its own in front."""
+        return _encode(self._tokenizer, text, is_whole=True)
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        """The name of a special token in a message stays text, so that a message cannot end itself and forge others."""
+        _check_messages(messages)
+        mark = secrets.token_hex(8)
+
+        def disguised(text: str) -> str:
+            return self._special.sub(lambda match: f"{mark}{match[0].encode().hex()}-", text)
+
+        text = self._template.render([{key: disguised(text) for key, text in item.items()} for item in messages])
+        if mark not in text:
+            return _encode(self._tokenizer, text)
+        tokens = []
+        for place, part in enumerate(self._special.split(text)):
+            literal = re.sub(rf"{mark}(\w+)-", lambda match: bytes.fromhex(match[1]).decode(), part)
+            tokens += [self.special_tokens[part]] if place % 2 else _encode(self._literal_tokenizer, literal)
+        return tokens
+
+
+def _parse(content: str) -> Tokenizer:
+    try:
+        tokenizer: Tokenizer = Tokenizer.from_str(content)
+    except Exception as error:  # the library raises nothing more specific
+        raise ModelError(f"the model's tokenizer.json is malformed: {error}") from None
+    tokenizer.no_truncation()  # a file that was saved after training keeps both
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _encode(tokenizer: Tokenizer, text: str, *, is_whole: bool = False) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the prompt is not valid Unicode: it holds {text[error.start]!a}") from None
+    return list(tokenizer.encode(text, add_special_tokens=is_whole).ids)
+
+
+def _check_messages(messages: Messages) -> None:
+    if not isinstance(messages, Sequence) or not messages:
+        raise InputError(f"a prompt is a string or a list of at least one message, not {messages!r:.80}")
+    for place, message in enumerate(messages):
+        is_complete = isinstance(message, Mapping) and {"role", "content"} <= message.keys()
+        if not is_complete or not all(isinstance(text, str) for text in message.values()):
+            raise InputError(f"message {place} must have a 'role' and a 'content', and only strings: {message!r:.80}")
+
+
+class TextStream:
+    """Turns tokens into text as they come. It holds back half a character, and whatever may become a stop string."""
+
+    def __init__(self, decode: Callable[[list[int]], str], preceding: Sequence[int], stops: Sequence[str]) -> None:
+        """A token's text depends on those before it: the first of a text may lose its space."""
+        self._decode, self._stops = decode, stops
+        self._window, self._known, self._held = list(preceding), len(preceding), ""
+        self.is_stopped = False
+
+    def add(self, token: int) -> str:
+        self._window.append(token)
+        if not (fresh := self._fresh()) or fresh.endswith(_REPLACEMENT):
+            return ""
+        del self._window[: self._known]
+        self._known = len(self._window)
+        return self._release(fresh) if self._stops else fresh
+
+    def finish(self) -> str:
+        """What was held back. A character that was cut off is left out."""
+        return "" if self.is_stopped else self._release(self._fresh().rstrip(_REPLACEMENT)) + self._held
+
+    def _fresh(self) -> str:
+        return self._decode(self._window)[len(self._decode(self._window[: self._known])) :]
+
+    def _release(self, fresh: str) -> str:
+        text = self._held + fresh
+        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.is_stopped, self._held = True, ""
+            return text[: min(starts)]
+        end = next(
+            end for end in range(len(text) + 1) if any(stop.startswith(text[end:]) for stop in self._stops or [""])
+        )
+        self._held = text[end:]
+        return text[:end]

@@ -1,0 +1,35 @@
+"""The options of the commands that take a language model."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tensorkiln._llm import open_language_model
+from tensorkiln._loading import choose_backend
+from tensorkiln.cli.options import ModelOptions
+from tensorkiln.cli.terminal import progress
+
+if TYPE_CHECKING:
+    from tensorkiln._llm.model import LanguageModel
+
+Weights = Annotated[
+    str | None, typer.Option(metavar="MODE", help="For a language model's checkpoint: f32 (the default), int8 or int4.")
+]
+Context = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N", help="The most tokens of a prompt and its reply; by default, the language model's limit."
+    ),
+]
+
+
+def load_visibly(options: ModelOptions, weights: str | None, context: int | None) -> LanguageModel:
+    """Downloads come first: the hub's client draws its own progress bar, which a spinner would overwrite."""
+    backend = choose_backend(options.backend, options.threads, options.precision, options.target)
+    opened = open_language_model(options.model, weights)
+    from tensorkiln._llm.model import LanguageModel
+
+    with progress(f"Compiling {options.model}"):
+        return LanguageModel(opened, backend, context)

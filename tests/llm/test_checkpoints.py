@@ -1,0 +1,205 @@
+"""Checkpoints, against a forward pass that shares nothing with the product."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+from support.checkpoints import chat_tokens, edit_json, write_checkpoint
+
+import tensorkiln
+from tensorkiln import ModelError, UnsupportedError, load_language_model
+from tensorkiln._llm.blocks import quantize_rows
+from tensorkiln._llm.decoder import Decoder
+from tensorkiln.backends.cpu.backend import CpuBackend
+
+TOKENS = np.random.default_rng(1).integers(0, 256, 40).tolist()
+ENDS = (19, 20, 21, 37, 40)
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+QWEN_WINDOW = {"model_type": "qwen2", "sliding_window": 7, "max_window_layers": 1}
+CASES = {
+    "tied, in shards": ({"tie_word_embeddings": True, "shards": 3, "dtype": np.float16}, {}),
+    "biases": ({"attention_bias": True, "mlp_bias": True, "dtype": np.float32}, {}),
+    "head_dim": ({"head_dim": 24, "num_key_value_heads": 4, "rope_theta": 500.0}, {}),
+    "linear, old": ({"rope_scaling": {"type": "linear", "factor": 4.0}}, {}),
+    "llama3, old": ({"rope_scaling": {"rope_type": "llama3", **LLAMA3}, "rope_theta": 300.0}, {}),
+    "llama3, new": ({"rope_parameters": {"rope_type": "llama3", "rope_theta": 300.0, **LLAMA3}}, {}),
+    "qwen2, window unused": (QWEN_WINDOW | {"use_sliding_window": False}, {}),
+    "qwen2, window": (QWEN_WINDOW | {"use_sliding_window": True}, {"windows": {1: 7}}),
+    "qwen2, layer types": (
+        QWEN_WINDOW | {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]},
+        {"windows": {0: 7}},
+    ),
+    "mistral": ({"model_type": "mistral", "sliding_window": 5}, {"windows": {0: 5, 1: 5}}),
+    "smollm3": (
+        {"model_type": "smollm3", "no_rope_layers": [1, 0], "rope_theta": 1e3, "tie_word_embeddings": True},
+        {"unrotated": [1]},
+    ),
+}
+COMPILED = ("biases", "qwen2, window")
+
+
+def stepwise_logits(model):
+    """After a prompt, two single tokens, and two more parts."""
+    decoder = Decoder(model._model, len(TOKENS))
+    return np.concatenate([decoder.extend(TOKENS[start:end]) for start, end in zip((0, *ENDS), ENDS, strict=False)])
+
+
+def expected_logits(tiny, **options):
+    return tiny.logits(TOKENS, **options)[np.subtract(ENDS, 1)]
+
+
+def relative_error(got, want):
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+@pytest.mark.parametrize(("case", "backend"), [*((c, "reference") for c in CASES), *((c, "cpu") for c in COMPILED)])
+def test_float_weights(case, backend, tmp_path):
+    changes, options = CASES[case]
+    tiny = write_checkpoint(tmp_path, **changes)
+    got = stepwise_logits(load_language_model(tmp_path, backend=backend))
+    np.testing.assert_allclose(got, expected_logits(tiny, **options), atol=5e-5)
+
+
+def dequantized(matrix, bits):
+    codes, scales = quantize_rows(matrix, bits)
+    if bits == 4:
+        codes = np.stack([codes & 15, codes >> 4], -1).reshape(*scales.shape, 32)
+    return ((codes - 2.0 ** (bits - 1)) * scales[..., None]).reshape(len(matrix), -1)[:, : matrix.shape[1]]
+
+
+@pytest.mark.parametrize(("bits", "width"), [(8, 64), (4, 64), (4, 72)])
+def test_block_weights_differ_from_their_floats_by_the_rounding_of_activations(bits, width, tmp_path):
+    tiny = write_checkpoint(tmp_path, model_type="qwen2", hidden_size=width, head_dim=16, tie_word_embeddings=True)
+    model = load_language_model(tmp_path, f"int{bits}")
+    tiny.tensors = {name: dequantized(item, bits) if item.ndim == 2 else item for name, item in tiny.tensors.items()}
+    assert relative_error(stepwise_logits(model), expected_logits(tiny)) < 0.03
+    assert not model._model.fallbacks
+
+
+def test_searched_scales_beat_those_of_the_largest_weight():
+    matrix = np.random.default_rng(0).normal(size=(64, 256)).astype(np.float32)
+    blocks = matrix.reshape(-1, 32)
+    scales = np.take_along_axis(blocks, np.abs(blocks).argmax(1)[:, None], 1) / -8
+    plain = np.clip(np.rint(blocks / scales), -8, 7) * scales
+    assert relative_error(dequantized(matrix, 4), matrix) < 0.96 * relative_error(plain, blocks)
+    assert relative_error(dequantized(matrix, 8), matrix) < 0.006
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("value", [0.0, 1e-20, -3.0, 1e15])
+def test_a_constant_block_keeps_its_value(bits, value):
+    np.testing.assert_allclose(dequantized(np.full((2, 32), value, np.float32), bits), value, rtol=2**-7)
+
+
+def test_a_saved_model_is_complete_and_a_second_start_builds_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("TENSORKILN_CACHE_BYTES")
+    tiny = write_checkpoint(tmp_path / "tiny", shards=2)
+    edit_json(tiny.folder / "generation_config.json", do_sample=True, temperature=2.0)
+    first = load_language_model(tiny.folder, "int4")
+    want = "".join(first.generate("hello", max_tokens=12, seed=3))
+    with monkeypatch.context() as patched:
+        patched.setattr(CpuBackend, "compile", pytest.fail)
+        patched.setattr("tensorkiln._llm.llama.build_program", pytest.fail)
+        again = load_language_model(tiny.folder, "int4", context=100)
+        assert "".join(again.generate("hello", max_tokens=12, seed=3)) == want
+    again.save(tmp_path / "tiny.kiln")
+    for file in tiny.folder.iterdir():
+        file.unlink()
+    assert "".join(load_language_model(tmp_path / "tiny.kiln").generate("hello", max_tokens=12, seed=3)) == want
+    with pytest.raises(UnsupportedError, match="keeps the weights that it has"):
+        load_language_model(tmp_path / "tiny.kiln", "int8")
+
+
+def test_the_cache_notices_another_shard_and_another_configuration(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("TENSORKILN_CACHE_BYTES")
+    tiny = write_checkpoint(tmp_path / "tiny", shards=2, num_hidden_layers=1)
+    load_language_model(tiny.folder)
+    tiny.tensors["model.norm.weight"] *= -1
+    tiny.write_weights(shards=2)
+    np.testing.assert_allclose(stepwise_logits(load_language_model(tiny.folder)), expected_logits(tiny), atol=5e-5)
+    tiny.config["rope_theta"] = 50.0
+    edit_json(tiny.folder / "config.json", **tiny.config)
+    np.testing.assert_allclose(stepwise_logits(load_language_model(tiny.folder)), expected_logits(tiny), atol=5e-5)
+
+
+def test_a_saved_model_also_runs_as_any_other(model, tiny, tmp_path):
+    model.save(tmp_path / "tiny.kiln")
+    plain = tensorkiln.load(tmp_path / "tiny.kiln", backend="reference")
+    feeds = {port.name: np.zeros((1, 2, 0, 16), np.float32) for port in plain.inputs}
+    logits = plain.run(feeds | {"input_ids": [TOKENS], "attention_mask": [[1] * len(TOKENS)]})["logits"]
+    np.testing.assert_allclose(logits[0], tiny.logits(TOKENS), atol=5e-5)
+
+
+def test_files_as_editors_and_trainers_leave_them(tmp_path):
+    tiny = write_checkpoint(tmp_path)
+    truncation = {"max_length": 4, "stride": 0, "strategy": "LongestFirst", "direction": "Right"}
+    edit_json(tmp_path / "tokenizer.json", truncation=truncation)
+    template = json.loads((tmp_path / "tokenizer_config.json").read_text())["chat_template"]
+    edit_json(tmp_path / "tokenizer_config.json", chat_template=None)
+    (tmp_path / "chat_template.jinja").write_text("{% generation %}\r\n{% endgeneration %}" + template + "\r\n")
+    for name in ("config.json", "tokenizer.json", "chat_template.jinja"):
+        (tmp_path / name).write_bytes(b"\xef\xbb\xbf" + (tmp_path / name).read_bytes())
+    reply = load_language_model(tmp_path, backend="reference").generate("hello", max_tokens=4)
+    assert "".join(reply) == tiny.answer(4, ("u", "hello"))
+    assert reply.prompt_tokens == len(chat_tokens(("u", "hello")))
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, UnsupportedError, "GPT2LMHeadModel"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, UnsupportedError, "RoPE scaling 'yarn'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, UnsupportedError, "RoPE scaling 'dynamic'"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, UnsupportedError, "each kind of layer"),
+        ({"partial_rotary_factor": 0.5}, UnsupportedError, "partial_rotary_factor"),
+        ({"hidden_act": "gelu"}, UnsupportedError, "'gelu'"),
+        ({"quantization_config": {"quant_method": "awq"}}, UnsupportedError, "awq"),
+        ({"num_hidden_layers": 1}, UnsupportedError, "no place: model.layers.1"),
+        ({"num_hidden_layers": 3}, ModelError, "lacks the tensor model.layers.2"),
+        ({"intermediate_size": 64}, ModelError, r"gate_proj.weight has shape \(96, 64\)"),
+        ({"hidden_size": "wide"}, ModelError, "config.json is malformed: hidden_size"),
+        ({"rope_scaling": {"type": "linear"}}, ModelError, "config.json lacks 'factor'"),
+    ],
+)
+def test_a_configuration_is_refused_by_name(changes, error, message, tmp_path):
+    write_checkpoint(tmp_path)
+    edit_json(tmp_path / "config.json", **changes)
+    with pytest.raises(error, match=message):
+        load_language_model(tmp_path, backend="reference")
+
+
+@pytest.mark.parametrize(
+    ("file", "length", "message"),
+    [
+        ("tokenizer.json", None, "has no tokenizer"),
+        ("tokenizer.json", 50, "tokenizer.json is malformed"),
+        ("config.json", None, "has neither config.json"),
+        ("config.json", 50, "config.json is not JSON"),
+        ("model.safetensors", None, "cannot read .*model.safetensors"),
+        ("model.safetensors", 9000, "model.safetensors is not a safetensors file, or is cut short"),
+    ],
+)
+def test_a_missing_or_damaged_file_is_named(file, length, message, tmp_path):
+    path = write_checkpoint(tmp_path).folder / file
+    path.write_bytes(path.read_bytes()[:length]) if length else path.unlink()
+    with pytest.raises(ModelError, match=message):
+        load_language_model(tmp_path, backend="reference")
+
+
+def test_weights_that_are_not_numbers_give_no_text(tmp_path):
+    tiny = write_checkpoint(tmp_path)
+    tiny.tensors["model.layers.0.mlp.up_proj.weight"][3, 3] = np.nan
+    tiny.write_weights()
+    with pytest.raises(ModelError, match=r"up_proj\.weight holds values that are not finite"):
+        load_language_model(tmp_path, "int4", backend="reference")
+    with pytest.raises(ModelError, match="a logit of nan"):
+        next(load_language_model(tmp_path, backend="reference").generate("hello"))
+
+
+def test_a_missing_extra_is_named(tiny, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    with pytest.raises(UnsupportedError, match=r"tokenizers: pip install 'tensorkiln\[llm\]'"):
+        load_language_model(tiny.folder)

@@ -1,0 +1,61 @@
+"""Choosing tokens, and turning them into text."""
+
+import numpy as np
+import pytest
+from support.checkpoints import byte_tokenizer
+from tokenizers import Tokenizer, decoders, models
+
+from tensorkiln._llm.sampling import Sampler, Sampling
+from tensorkiln._llm.text import TextStream
+
+DRAWS = 3000
+
+
+def probabilities(logits, temperature, top_k, top_p):
+    order = np.argsort(-logits, kind="stable")[: top_k or None]
+    shares = np.exp(logits[order].astype(float) / temperature)
+    shares[np.cumsum(shares) - shares >= max(top_p, 1e-9) * shares.sum()] = 0
+    return np.bincount(order, shares / shares.sum(), len(logits))
+
+
+@pytest.mark.parametrize("size", [50, 2500])
+@pytest.mark.parametrize(
+    "settings", [(1, 0, 1), (0.6, 5, 1), (1, 0, 0.6), (3, 0, 0.9), (1.5, 40, 0.7), (1, 1500, 1), (1, 0, 0)]
+)
+def test_samples_follow_their_distribution(size, settings):
+    logits = np.random.default_rng(0).normal(0, 2.5, size).astype(np.float32)
+    logits[[3, -1]] = -np.inf, logits.max() + 0.1
+    sampler, want = Sampler(Sampling(*settings), 0, []), probabilities(logits, *settings)
+    got = np.bincount([sampler.choose(logits.copy()) for _ in range(DRAWS)], minlength=size) / DRAWS
+    assert not got[want == 0].any()
+    assert np.abs(np.cumsum((got - want)[np.argsort(logits)])).max() < 2 / np.sqrt(DRAWS)  # Kolmogorov's, at 0.1%
+
+
+def test_the_penalty_covers_the_prompt_and_the_reply_once_each():
+    sampler = Sampler(Sampling(repetition_penalty=2), None, [0, 0])
+    assert [sampler.choose(np.float32([5, 4, 3, 1])) for _ in range(4)] == [1, 2, 0, 0]
+    assert sampler.choose(np.float32([-1, -2, -2, -1.5])) == 3
+
+
+def streamed(tokenizer, tokens, preceding=(), stops=()):
+    stream = TextStream(tokenizer.decode, preceding, stops)
+    return [*(stream.add(token) for token in tokens if not stream.is_stopped), stream.finish()]
+
+
+def test_half_a_character_is_never_given():
+    text = "né 日本🙂\ufffd!"
+    assert [*filter(None, streamed(byte_tokenizer(), text.encode()))] == [*"né 日本🙂", "\ufffd!"]
+    assert "".join(streamed(byte_tokenizer(), "a🙂".encode()[:-1])) == "a"
+
+
+def test_text_is_held_only_while_it_may_become_a_stop():
+    assert streamed(byte_tokenizer(), b"aabxabcd", stops=["abc", "zz"]) == ["", "a", "", "abx", "", "", "", ""]
+
+
+def test_spaces_survive_a_tokenizer_that_strips_the_first():
+    tokenizer = Tokenizer(models.BPE({"▁a": 0, "▁b": 1, "<0xC3>": 2, "<0xA9>": 3}, [], byte_fallback=True))
+    tokenizer.add_special_tokens(["<s>"])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    assert "".join(streamed(tokenizer, [0, 4, 1, 2, 3, 2, 3, 0])) == "a béé a"
+    assert "".join(streamed(tokenizer, [1], preceding=[0])) == " b"
