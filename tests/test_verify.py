@@ -106,7 +106,7 @@ def plant_kernel(monkeypatch, applies):
 
         return replace(generator, write=write)
 
-    monkeypatch.setitem(lowering.GENERATORS, MatMul, list(map(spoilt, lowering.GENERATORS[MatMul])))
+    monkeypatch.setitem(lowering.GENERATORS.by_kind, MatMul, list(map(spoilt, lowering.GENERATORS.by_kind[MatMul])))
 
 
 def test_a_healthy_model_is_the_same_and_the_cache_is_left_alone(verify, monkeypatch, tmp_path):

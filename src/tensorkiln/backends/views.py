@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import numpy as np
+
 from tensorkiln.ir import symbols
 from tensorkiln.ir.layout import estimate, inverse, reshape_groups
 from tensorkiln.ir.symbols import Shape, Size
@@ -109,6 +111,11 @@ class View:
             replace_axis(self.shape, axis, outer, inner), replace_axis(self.strides, axis, stride * inner, stride)
         )
 
+    def placed(self, axis: int, rank: int) -> View:
+        """With its axes from `axis` on, among `rank` axes."""
+        front, back = (1,) * axis, (1,) * (rank - axis - self.rank)
+        return self.restrided((*front, *self.shape, *back), (*front, *self.strides, *back))
+
     def reshaped(self, shape: Shape) -> View | None:
         """None where it takes a copy."""
         if self.is_dense:
@@ -148,3 +155,16 @@ def merge_axes(views: Sequence[View], start: int = 0, stop: int | None = None) -
         )
         for place, view in enumerate(views)
     ]
+
+
+def as_bits(view: View) -> View:
+    """So that all types of one width share a kernel."""
+    dtype = np.dtype(f"uint{8 * view.dtype.itemsize}")
+    literal = None if view.literal is None else np.array(view.literal, view.dtype).view(dtype)[()]
+    return replace(view, dtype=dtype, literal=literal)
+
+
+def views_to_copy(destination: View, source: View) -> list[View]:
+    """As bits, in the order of the destination's memory, with as few axes as they allow."""
+    order = destination.memory_order()
+    return merge_axes([as_bits(view).broadcast(destination.shape).transposed(order) for view in (destination, source)])

@@ -9,10 +9,10 @@ from typing import Any
 from tensorkiln.backends.cpu.backend import CpuBackend
 from tensorkiln.backends.cpu.batches import KERNEL_ATTRIBUTES
 from tensorkiln.backends.cpu.code import module_text
-from tensorkiln.backends.cpu.compiled import is_opaque
 from tensorkiln.backends.cpu.compiler import Written, write_functions
 from tensorkiln.backends.cpu.linker import compile_object
 from tensorkiln.backends.cpu.runtime import runtime_functions
+from tensorkiln.backends.handles import is_opaque
 from tensorkiln.compose.examples import NeedsExampleError
 from tensorkiln.compose.specialise import Specialised, specialise
 from tensorkiln.errors import UnsupportedError

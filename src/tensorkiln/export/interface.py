@@ -22,8 +22,9 @@ from tensorkiln.backends.cpu.code import (
     typed,
     within,
 )
-from tensorkiln.backends.cpu.compiled import DETAIL_WORDS, Compiled, Frame, stored_type
+from tensorkiln.backends.cpu.compiled import DETAIL_WORDS, Compiled, Frame
 from tensorkiln.backends.failures import OUT_OF_MEMORY, Failure
+from tensorkiln.backends.handles import stored_type
 from tensorkiln.export.threads import pool_bytes
 from tensorkiln.export.weights import Weights
 from tensorkiln.ir.symbols import LARGEST_EXTENT, Symbol, as_atom

@@ -7,9 +7,10 @@ import string
 from collections.abc import Sequence
 from importlib import resources
 
-from tensorkiln.backends.cpu.compiled import Compiled, stored_type
+from tensorkiln.backends.cpu.compiled import Compiled
 from tensorkiln.backends.cpu.linker import triple_of
 from tensorkiln.backends.cpu.target import Target
+from tensorkiln.backends.handles import stored_type
 from tensorkiln.export.interface import Status
 from tensorkiln.ir.program import Port, Program
 from tensorkiln.ir.types import Type

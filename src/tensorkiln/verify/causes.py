@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorkiln.backends.cpu.backend import CpuBackend
 from tensorkiln.backends.cpu.compiler import write_functions
-from tensorkiln.backends.cpu.lowering import Job
+from tensorkiln.backends.generators import Job
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Graph, Node, Origin, Value
 from tensorkiln.ir.interpreter import Bindings

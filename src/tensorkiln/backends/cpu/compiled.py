@@ -7,24 +7,15 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.backends.failures import Failure
+from tensorkiln.backends.handles import is_opaque
 from tensorkiln.ir.symbols import Symbol
-from tensorkiln.ir.types import INT64, Array, TensorType, Type, kind_of
+from tensorkiln.ir.types import Array, Type
 
 if TYPE_CHECKING:
     from tensorkiln.backends.steps import Launch
 
 DETAIL_WORDS = 4
 """How many numbers a failure may report."""
-HANDLE = TensorType(INT64, ())
-
-
-def is_opaque(type: Type) -> bool:
-    """Such a value is a Python object, which machine code passes around by a handle."""
-    return not isinstance(type, TensorType) or kind_of(type.dtype) in ("string", "complex")
-
-
-def stored_type(type: Type) -> TensorType:
-    return type if isinstance(type, TensorType) and not is_opaque(type) else HANDLE
 
 
 class Frame:
@@ -46,7 +37,7 @@ class Frame:
 class Compiled:
     """The frame starts, after the status and its details, with the inputs, the `early` outputs and `given`.
 
-    The caller also fills its words "arena", "pool", "threads" and "host", and those of the constants.
+    The caller also fills its words "arena", "pool", "threads" and "host" (a record), and those of the constants.
     """
 
     objects: Sequence[bytes]

@@ -10,67 +10,33 @@ from tensorkiln.backends import steps
 from tensorkiln.backends.cpu import kernels
 from tensorkiln.backends.cpu.batches import KernelBatches
 from tensorkiln.backends.cpu.code import Code, module_text
-from tensorkiln.backends.cpu.compiled import Compiled, is_opaque, stored_type
+from tensorkiln.backends.cpu.compiled import Compiled
 from tensorkiln.backends.cpu.constants import Constants
 from tensorkiln.backends.cpu.fallback import fall_back
 from tensorkiln.backends.cpu.kernels.product import gains_from_bfloat16
 from tensorkiln.backends.cpu.linker import compile_object
-from tensorkiln.backends.cpu.lowering import Lowering, find_generator
+from tensorkiln.backends.cpu.lowering import GENERATORS, Lowering
 from tensorkiln.backends.cpu.schedule import Schedule
 from tensorkiln.backends.cpu.target import Target
+from tensorkiln.backends.handles import is_opaque, stored_type
 from tensorkiln.backends.memory import MemoryPlan, plan_memory
 from tensorkiln.backends.views import Buffer, View
 from tensorkiln.ir import symbols
-from tensorkiln.ir.graph import Graph, Node, Value
+from tensorkiln.ir.graph import Graph, Value
 from tensorkiln.ir.types import TensorType
 from tensorkiln.ops.indexing import Scatter
-from tensorkiln.passes.attention import ATTENTION
-from tensorkiln.passes.captures import InlineConstantCaptures
-from tensorkiln.passes.decompose import DECOMPOSE
-from tensorkiln.passes.deduplicate import Deduplicate
 from tensorkiln.passes.driver import Pass, produced
 from tensorkiln.passes.fuse import Fuse
-from tensorkiln.passes.integer import DEQUANTIZE, INTEGER
-from tensorkiln.passes.layout import LAYOUT
-from tensorkiln.passes.patterns import PATTERNS
+from tensorkiln.passes.pipeline import common_passes
 from tensorkiln.passes.precision import Bfloat16Products
-from tensorkiln.passes.quantized import QUANTIZED
-from tensorkiln.passes.signed import SIGNED
-from tensorkiln.passes.simplify import SIMPLIFY
-from tensorkiln.passes.weights import WEIGHTS
-from tensorkiln.passes.widen import WIDEN
 
 _LONGEST_OPTIMISED_SCHEDULE = 200  # steps; LLVM's time grows faster than a function's length
 
 
-def _takes_epilogue(node: Node) -> bool:
-    generator = find_generator(node)
-    return bool(generator and generator.takes_epilogue)
-
-
 def passes_for(target: Target, precision: str) -> Sequence[Pass]:
-    signing: list[Pass] = [SIGNED, Deduplicate()] if target.has_signed_dot else []
     narrowing = [Bfloat16Products(partial(gains_from_bfloat16, target))] if precision == "bf16" else []
-    return (
-        WIDEN,
-        SIMPLIFY,
-        Deduplicate(),
-        PATTERNS,
-        ATTENTION,
-        LAYOUT,
-        replace(SIMPLIFY, name="simplify-layout"),
-        QUANTIZED,
-        INTEGER,
-        *signing,
-        DEQUANTIZE,
-        replace(SIMPLIFY, name="simplify-integer"),
-        InlineConstantCaptures(),
-        WEIGHTS,
-        DECOMPOSE,
-        replace(SIMPLIFY, name="simplify-decomposed"),
-        *narrowing,
-        Fuse(lambda node: find_generator(node) is not None, _takes_epilogue),
-    )
+    fusing = Fuse(GENERATORS.has_kernel, GENERATORS.takes_epilogue)
+    return (*common_passes(signed=target.has_signed_dot), *narrowing, fusing)
 
 
 @dataclass(frozen=True)

@@ -13,35 +13,21 @@ import numpy as np
 
 from tensorkiln.backends import bind_inputs
 from tensorkiln.backends.cpu import runtime
-from tensorkiln.backends.cpu.compiled import DETAIL_WORDS, Compiled, is_opaque, stored_type
+from tensorkiln.backends.cpu.compiled import DETAIL_WORDS, Compiled
+from tensorkiln.backends.cpu.host import PYTHON_FUNCTIONS, Host
 from tensorkiln.backends.cpu.linker import Library
 from tensorkiln.backends.cpu.pages import allocate_pages, array_at
 from tensorkiln.backends.cpu.pool import the_pool
 from tensorkiln.backends.cpu.recycling import SMALLEST_RECYCLED_BYTES, Recycler
-from tensorkiln.backends.failures import HOST_ERROR, OUT_OF_MEMORY
+from tensorkiln.backends.failures import OUT_OF_MEMORY
+from tensorkiln.backends.handles import is_opaque, stored_type
 from tensorkiln.errors import Error, InputError
 from tensorkiln.ir import symbols
+from tensorkiln.ir.deadlines import check_deadline
 from tensorkiln.ir.interpreter import BrokenGuardError
 from tensorkiln.ir.types import INT64, Array, DType
 
 _MOST_REMEMBERED_SHAPES = 256
-_HostFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
-
-
-class _Host:
-    """The Python side of a run: its opaque values, and what a fallback raised."""
-
-    def __init__(self, calls: Sequence[Callable[[Any, list[Any]], None]]) -> None:
-        self.calls = calls
-        self.objects: list[Any] = []
-        self.errors: list[BaseException] = []
-
-    def __call__(self, number: int, table: Any) -> int:
-        try:
-            self.calls[number](table, self.objects)
-        except BaseException as error:  # it cannot unwind through machine code
-            self.errors.append(error)
-        return len(self.errors)
 
 
 class Arena:
@@ -50,14 +36,13 @@ class Arena:
     def __init__(self, compiled: Compiled, threads: int) -> None:
         frame, pool = compiled.frame, the_pool()
         self._memory = allocate_pages(compiled.arena_size)
-        self.host = _Host(compiled.host_calls)
-        self._callback = _HostFunction(self.host)
         contents = {"arena": self._memory.ctypes.data, "pool": pool.address, "threads": threads}
-        contents["host"] = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
         places = {frame.word(key): content for key, content in contents.items()}
         places |= {word: block.ctypes.data for word, block in compiled.constants.items()}
         self.words = (ctypes.c_int64 * frame.length)(*(places.get(word, 0) for word in range(frame.length)))
         self.address = ctypes.addressof(self.words)
+        record = memoryview(self.words).cast("B").cast("q")[frame.word("host") :]
+        self.host = Host(record, pool.library, pool.ticks, compiled.host_calls)
         self.recyclers = [Recycler() for _ in compiled.outputs]
         self._slots = [frame.word("slots") + runtime.SLOT_WORDS * slot for slot in range(compiled.slot_count)]
         self._lendable = compiled.lendable
@@ -101,9 +86,9 @@ class CpuExecutable:
     def __init__(self, compiled: Compiled, threads: int) -> None:
         self._threads = min(threads, compiled.threads)
         self.compiled, self.fallbacks, self._pool = compiled, compiled.fallbacks, the_pool()
-        imports = {name: self._pool.library.address(name) for name in runtime.EXPORTS}
+        imports = {name: self._pool.library.address(name) for name in runtime.EXPORTS} | PYTHON_FUNCTIONS
         self._library = Library(compiled.objects, ["run_on_arrays"], imports)
-        self._enter = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(self._library.address("run_on_arrays"))
+        self._enter = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(self._library.address("run_on_arrays"))
         self._fill = struct.Struct(f"{len(compiled.inputs) + len(compiled.early) + len(compiled.given)}q").pack_into
         self._has_objects = compiled.needs_python
         self._all_early = len(compiled.early) == len(compiled.outputs)
@@ -112,7 +97,7 @@ class CpuExecutable:
         self.arenas: list[Arena] = []
         """Those that no run is using."""
 
-    def run(self, arrays: Sequence[Any]) -> list[Any]:
+    def run(self, arrays: Sequence[Any], deadline: float | None = None) -> list[Any]:
         shapes = tuple([getattr(array, "shape", None) for array in arrays])
         sizes, wanted = self._plans.get(shapes) or self._plan(shapes, arrays)
         if self._pool.threads < self._threads:
@@ -137,6 +122,9 @@ class CpuExecutable:
             self._fill(arena.words, 8 * (1 + DETAIL_WORDS), *map(id, held), *map(id, results), *sizes)
             if not self._all_early:
                 arena.lend()
+            if deadline is not None:
+                check_deadline(deadline)
+                arena.host.set_deadline(deadline)
             if status := self._enter(arena.address):
                 raise self._error(status, arena)
             return results if self._all_early else self._collect(results, held, arena)
@@ -144,6 +132,8 @@ class CpuExecutable:
             raise Error(f"out of memory: {error}") from None
         finally:
             arena.host.objects.clear()
+            if deadline is not None:
+                arena.host.set_deadline(None)
             if arena.lent:
                 arena.take_back()
             self.arenas.append(arena)
@@ -183,10 +173,8 @@ class CpuExecutable:
             results[position] = copy.deepcopy(arena.host.objects[int(array)]) if is_opaque(type) else array
         return [results[position] for position in range(len(results))]
 
-    def _error(self, status: int, arena: Arena) -> BaseException:
+    def _error(self, status: int, arena: Arena) -> Exception:
         failure = self.compiled.failures[status - 1]
-        if failure == HOST_ERROR:
-            return arena.host.errors.pop()
         message = failure.message.format(*arena.words[1 : 1 + DETAIL_WORDS])
         if failure == OUT_OF_MEMORY:
             return Error(f"out of memory: {message}")

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.backends import steps
-from tensorkiln.backends.cpu.compiled import is_opaque
 from tensorkiln.backends.cpu.lowering import Lowering
 from tensorkiln.backends.cpu.pages import array_at
+from tensorkiln.backends.handles import is_opaque
 from tensorkiln.backends.views import View
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Node, Value

@@ -1,104 +1,36 @@
-"""Turns a graph into steps and kernels, and decides where each value lies."""
+"""The lowering that the CPU's kernel generators see."""
 
 from __future__ import annotations
 
 import hashlib
-from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from tensorkiln.backends import ALIGNMENT, steps
+from tensorkiln.backends import ALIGNMENT
+from tensorkiln.backends.control import CONTROL
 from tensorkiln.backends.cpu.code import Code, Pointer
-from tensorkiln.backends.cpu.compiled import is_opaque, stored_type
 from tensorkiln.backends.cpu.constants import Constants
 from tensorkiln.backends.cpu.kernel import Kernel
 from tensorkiln.backends.cpu.target import Target
-from tensorkiln.backends.failures import Failure
-from tensorkiln.backends.views import Buffer, View
+from tensorkiln.backends.generators import Generators, Job
+from tensorkiln.backends.lowering import BaseLowering
+from tensorkiln.backends.rearranging import REARRANGING
+from tensorkiln.backends.views import View
 from tensorkiln.ir import symbols
-from tensorkiln.ir.graph import Graph, Node, Value
-from tensorkiln.ir.operator import Operator
-from tensorkiln.ir.symbols import Shape, Size, Symbol
-from tensorkiln.ir.types import INT64, DType, TensorType
-from tensorkiln.ops.fused import Formula, Fused
-from tensorkiln.ops.movement import Concat, Reshape
-from tensorkiln.ops.sizes import Check
+from tensorkiln.ir.graph import Node
+from tensorkiln.ir.symbols import Size
+from tensorkiln.ir.types import DType
+
+__all__ = ["GENERATORS", "Job", "Lowering", "lowers"]
+
+GENERATORS = Generators(CONTROL, REARRANGING)
+lowers = GENERATORS.lowers
 
 
-@dataclass(frozen=True)
-class Job:
-    """A node as a kernel generator sees it: with the formula to apply to its result, if one was fused to it."""
-
-    node: Node
-    operator: Any
-    inputs: tuple[Value, ...]
-    formula: Formula = field(default_factory=Formula)
-    operands: tuple[Value, ...] = ()
-
-    @staticmethod
-    def of(node: Node) -> Job:
-        operator = node.operator
-        if isinstance(operator, Fused) and operator.head:
-            split = operator.head_inputs
-            return Job(node, operator.head, node.inputs[:split], operator.formula, node.inputs[split:])
-        if isinstance(operator, Fused):
-            return Job(node, operator.tail or operator, (), operator.formula, node.inputs)
-        return Job(node, operator, node.inputs)
-
-    @property
-    def output(self) -> Value:
-        return self.node.output
-
-
-Placer = Callable[["Lowering", Job], View | None]
-"""Says where a kernel would like its first input to be written."""
-
-
-@dataclass(frozen=True)
-class Generator:
-    write: Callable[[Lowering, Job], None]
-    accepts: Callable[[Job], bool]
-    takes_epilogue: bool
-    takes_opaque: bool
-    place_input: Placer | None
-
-
-GENERATORS: dict[type[Operator], list[Generator]] = {}
-Derived = TypeVar("Derived")
-Writer = TypeVar("Writer", bound=Callable[["Lowering", Job], None])
-
-
-def lowers(
-    *kinds: type[Operator],
-    when: Callable[[Job], bool] = lambda job: True,
-    epilogue: bool = False,
-    opaque: bool = False,
-    place_input: Placer | None = None,
-) -> Callable[[Writer], Writer]:
-    """Registers a generator. Of those for one operator, the first that accepts the job is used."""
-
-    def register(write: Writer) -> Writer:
-        for kind in kinds:
-            GENERATORS.setdefault(kind, []).append(Generator(write, when, epilogue, opaque, place_input))
-        return write
-
-    return register
-
-
-def find_generator(node: Node) -> Generator | None:
-    job = Job.of(node)
-    opaque = any(is_opaque(value.type) for value in (*node.inputs, *node.outputs))
-    candidates = (generator for kind in type(job.operator).__mro__ for generator in GENERATORS.get(kind, ()))
-    return next((each for each in candidates if (each.takes_opaque or not opaque) and each.accepts(job)), None)
-
-
-class Lowering:
-    """`copy(lowering, source, destination)` and `fall_back(lowering, node)` come from the kernels built on this."""
-
+class Lowering(BaseLowering):
     def __init__(
         self,
         target: Target,
@@ -107,188 +39,23 @@ class Lowering:
         copy: Callable[[Lowering, View, View], None],
         fall_back: Callable[[Lowering, Node], None],
     ) -> None:
-        self.target, self.threads, self._copy, self._fall_back = target, threads, copy, fall_back
-        self.steps: list[steps.Step] = []
+        super().__init__(GENERATORS, constants.add, copy, fall_back)
+        self.target, self.threads, self.constants = target, threads, constants
         self.functions: dict[str, Code] = {}
         self.on_new_kernel: Callable[[str, Code], None] = lambda name, code: None
-        self.constants = constants
-        self.views: dict[Value, View] = {}
         self.packed: dict[Hashable, tuple[Callable[[], object], View]] = {}
         """Weights that have been laid out already, each with a weak reference to its source."""
         self.surroundings: dict[View, View] = {}
         """The padded tensor that a view was placed inside."""
-        self.bound: set[Symbol] = set()
-        self.objects: list[Any] = []
-        """Opaque constants, by handle."""
         self.host_calls: list[Callable[[Any, list[Any]], None]] = []
         self.fallbacks: set[str] = set()
-        self.node: Node | None = None
-        self._destinations: Mapping[Value, View] = {}
-        self._copies: dict[Hashable, Any] = {}
-        self._unchecked: deque[Node] = deque()
-        self._positions: dict[Node, int] = {}
         self._filled: dict[tuple[DType, Any, int], View] = {}
-
-    # Graphs
-
-    def lower(self, graph: Graph, inputs: Sequence[View], destinations: Mapping[Value, View]) -> None:
-        """A value in `destinations` is written there if its kernel can do so."""
-        outer = self.node, self._destinations, self._unchecked, self._copies, set(self.bound)
-        self._destinations, self._copies = destinations, dict(self._copies)
-        self._unchecked = deque(node for node in graph if isinstance(node.operator, Check))
-        self._positions.update((node, position) for position, node in enumerate(graph))
-        self.views.update(zip(graph.inputs, inputs, strict=True))
-        self._check_early()
-        for node in graph:
-            if isinstance(node.operator, Check):
-                continue
-            self.node = node
-            if generator := find_generator(node):
-                generator.write(self, Job.of(node))
-            else:
-                self._fall_back(self, node)
-            self.bound.update(node.operator.binds)
-            self._check_early()
-        self.node, self._destinations, self._unchecked, self._copies, self.bound = outer
-
-    def _check_early(self) -> None:
-        """In their order, since a check may rely on the guards before it."""
-        while self._unchecked and self._unchecked[0].symbols_used() <= self.bound:
-            node = self._unchecked.popleft()
-            check = node.operator
-            assert isinstance(check, Check)
-            failure = Failure(node.describe(), check.message, check.is_guard)
-            self.steps.append(steps.Require(check.condition, failure, check.shown))
-
-    @contextmanager
-    def block(self) -> Iterator[list[steps.Step]]:
-        """Collects the steps of a branch or of a loop's body."""
-        outer, self.steps = self.steps, []
-        yield self.steps
-        self.steps = outer
-
-    def cases(self, condition: Size) -> Iterator[bool]:
-        """Yields True and False, to lower each arm of a choice by size, or only the arm that is always taken."""
-        if isinstance(condition, int):
-            yield bool(condition)
-            return
-        arms, copies = [], self._copies
-        for truth in (True, False):
-            self._copies = dict(copies)
-            with self.block() as arm:
-                yield truth
-            arms.append(arm)
-        self._copies = copies
-        self.steps.append(steps.Branch(condition, *arms))
-
-    # Reading values
-
-    def view(self, value: Value) -> View:
-        """With any strides."""
-        if value not in self.views:
-            assert value.constant is not None
-            if is_opaque(value.type):
-                self.objects.append(value.constant.copy())
-            self.views[value] = self.constants.add(
-                np.array(len(self.objects) - 1, INT64) if is_opaque(value.type) else value.constant
-            )
-        return self.views[value]
 
     def filled(self, dtype: DType, value: Any, count: int) -> View:
         """A constant vector of one value."""
         if (dtype, value, count) not in self._filled:
             self._filled[dtype, value, count] = self.constants.add(np.full(count, value, dtype))
         return self._filled[dtype, value, count]
-
-    def dense(self, source: Value | View) -> View:
-        view = self.view(source) if isinstance(source, Value) else source
-
-        def copied() -> View:
-            self.copy(view, result := self.temporary(view.dtype, view.shape))
-            return result
-
-        return view if view.is_dense else self.once(view, copied)
-
-    def once(self, key: Hashable, derive: Callable[[], Derived]) -> Derived:
-        """What several kernels need in another form is derived for the first, where the later ones can see it."""
-        if key not in self._copies:
-            self._copies[key] = derive()
-        derived: Derived = self._copies[key]
-        return derived
-
-    def rows(self, source: Value | View) -> View:
-        """With the elements along the last axis next to each other."""
-        view = self.view(source) if isinstance(source, Value) else source
-        return view if view.has_dense_rows else self.dense(view)
-
-    def reshaped(self, view: View, shape: Shape) -> View:
-        result = view.reshaped(shape) or self.dense(view).reshaped(shape)
-        assert result
-        return result
-
-    def copy(self, source: View, destination: View) -> None:
-        if (source.buffer, source.strides, source.offset) != (
-            destination.buffer,
-            destination.strides,
-            destination.offset,
-        ):
-            self._copy(self, source, destination)
-
-    # Placing values
-
-    def temporary(self, dtype: DType, shape: Shape, order: Sequence[int] | None = None) -> View:
-        """Dense, with its axes stored in `order`."""
-        buffer = Buffer("temporary", symbols.product(shape) * dtype.itemsize)
-        self.steps.append(steps.Reserve(buffer, shape, dtype.itemsize))
-        order = range(len(shape)) if order is None else order
-        return View.dense(buffer, dtype, tuple(shape[axis] for axis in order)).untransposed(order)
-
-    def result(self, value: Value, *, dense: bool = False) -> View:
-        """Where a kernel writes a value: dense rows, inside an output or a concatenation if one is waiting."""
-        if value not in self.views:
-            type = stored_type(value.type)
-            view = self._destination(value)
-            fits = view is not None and (view.is_dense if dense else view.has_dense_rows)
-            self.views[value] = view if view and fits else self.temporary(type.dtype, type.shape)
-        return self.views[value]
-
-    def settle(self, value: Value, view: View) -> None:
-        """Gives a value its view. One that must be copied to an output anyway is copied now, and read from there."""
-        if not view.is_dense and value in self._destinations:
-            self.copy(view, view := self._destinations[value])
-        self.views[value] = view
-
-    def _destination(self, value: Value) -> View | None:
-        if value in self._destinations:
-            return self._destinations[value]
-        for user in () if is_opaque(value.type) else value.users:
-            generator = (
-                find_generator(user) if len(value.users) == 1 and user.graph and user.inputs[0] is value else None
-            )
-            place = generator.place_input if generator else None
-            if not (place or isinstance(user.operator, Reshape | Concat)) or not user.symbols_used() <= self.bound:
-                continue
-            if self._unchecked and self._positions[self._unchecked[0]] < self._positions[user]:
-                continue  # the sizes are not yet known to fit
-            if place:
-                return place(self, Job.of(user))
-            if isinstance(user.operator, Concat):
-                position = user.inputs.index(value)
-                earlier = (part.shape[user.operator.axis] for part in user.inputs[:position])
-                if symbols.symbols_in(earlier) <= self.bound:  # a size may cancel in the whole, and be read later
-                    return self.part(user, position)
-                continue
-            if (whole := self._destination(user.output)) and (view := whole.reshaped(value.shape)):
-                return view
-        return None
-
-    def part(self, concat: Node, position: int) -> View:
-        assert isinstance(concat.operator, Concat)
-        axis, value = concat.operator.axis, concat.inputs[position]
-        start = sum(earlier.shape[axis] for earlier in concat.inputs[:position])
-        return self.result(concat.output).narrowed(axis, start, value.shape[axis]).broadcast(value.shape)
-
-    # Kernels
 
     @contextmanager
     def kernel(self, title: str, multiply_adds: Size = 0) -> Iterator[Kernel]:
@@ -301,15 +68,7 @@ class Lowering:
         if name not in self.functions:
             self.functions[name] = kernel.code
             self.on_new_kernel(name, kernel.code)
-        origins = self.node.origins if self.node else ()
-        launch = (name, tuple(kernel.arguments), kernel.task_count, kernel.cycles, title, origins, multiply_adds)
-        self.steps.append(steps.Launch(*launch, tuple(kernel.touched), self._types(kernel)))
-
-    def _types(self, kernel: Kernel) -> tuple[TensorType, ...]:
-        """A copy at the edge of a graph serves no one node. Its first view is its destination."""
-        if self.node and self.node.outputs and not self.node.operator.subgraphs:
-            return tuple(stored_type(value.type) for value in (*self.node.inputs, self.node.outputs[0]))
-        return tuple(TensorType(view.dtype, view.shape) for view in reversed(kernel.touched))
+        self.launch(name, kernel, kernel.task_count, kernel.cycles, title, multiply_adds)
 
     def scratch(self, kernel: Kernel, dtype: DType, count: Size) -> Pointer:
         """Memory that belongs to the thread that runs a task."""
@@ -320,7 +79,3 @@ class Lowering:
         for _ in kernel.code.at_entry():
             pointer += kernel.thread * stride
         return pointer
-
-    def failure(self, message: str) -> Failure:
-        assert self.node
-        return Failure(self.node.describe(), message)

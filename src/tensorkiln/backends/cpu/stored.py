@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.backends.cpu.compiled import Compiled, Frame, stored_type
+from tensorkiln.backends.cpu.compiled import Compiled, Frame
 from tensorkiln.backends.failures import Failure
+from tensorkiln.backends.handles import stored_type
 from tensorkiln.ir import symbols
 from tensorkiln.ir.symbols import Atom, Call, Expression, Size, Symbol
 from tensorkiln.ir.types import TensorType, Type, named_dtype

@@ -2,7 +2,6 @@
 
 from tensorkiln.backends.cpu.kernels import (
     attention,
-    control,
     gather,
     movement,
     packed_product,
@@ -20,7 +19,6 @@ from tensorkiln.backends.cpu.kernels.movement import copy
 
 __all__ = [
     "attention",
-    "control",
     "copy",
     "gather",
     "movement",

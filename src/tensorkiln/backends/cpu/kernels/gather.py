@@ -11,7 +11,6 @@ from tensorkiln.backends.cpu.lowering import Job, Lowering, lowers
 from tensorkiln.backends.cpu.vectors import Variable, Vectors
 from tensorkiln.backends.failures import Failure
 from tensorkiln.backends.numbers import Number
-from tensorkiln.backends.views import View
 from tensorkiln.ir import symbols
 from tensorkiln.ir.symbols import Size
 from tensorkiln.ir.types import INT64
@@ -50,19 +49,13 @@ def _load_at(cursor: Cursor, place: int, offset: Number) -> Number:
     return vectors.gather(cursor.pointer(place), offsets, cursor.mask)
 
 
-def _placed(view: View, axis: int, rank: int) -> View:
-    """The view's axes from `axis` on, among `rank` axes."""
-    front, back = (1,) * axis, (1,) * (rank - axis - view.rank)
-    return view.restrided((*front, *view.shape, *back), (*front, *view.strides, *back))
-
-
 @lowers(Gather, when=lambda job: all(is_native(index.dtype) for index in job.inputs[1:]))
 def gather(lowering: Lowering, job: Job) -> None:
     data, *indices = map(lowering.view, job.inputs)
     output, axis = lowering.result(job.output), job.operator.axis
     indexed = range(axis, axis + len(indices))
     kept = (*data.strides[:axis], *(0,) * indices[0].rank, *data.strides[indexed.stop :])
-    views = [output, data.restrided(output.shape, kept), *(_placed(index, axis, output.rank) for index in indices)]
+    views = [output, data.restrided(output.shape, kept), *(index.placed(axis, output.rank) for index in indices)]
     failure = lowering.failure(INDEX_OUT_OF_RANGE)
     with lowering.kernel("gather") as kernel:
         kernel.touched.append(data.restrided((symbols.minimum(data.count, output.count),), (1,)))
@@ -84,7 +77,7 @@ def resize(lowering: Lowering, job: Job) -> None:
     for axis, positions, weights in zip(axes, tables[::2], tables[1::2], strict=True):
         strides = replace_axis(strides, axis, 0)
         views += [
-            _placed(table.restrided(table.shape[:1], table.strides[:1]), axis, output.rank)
+            table.restrided(table.shape[:1], table.strides[:1]).placed(axis, output.rank)
             for table in (positions, weights)
         ]
     with lowering.kernel("resize") as kernel:

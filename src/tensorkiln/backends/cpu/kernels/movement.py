@@ -1,53 +1,20 @@
-"""Operators that rearrange: views where they can be, and copies where they must."""
+"""Copies between views."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-import numpy as np
-
 from tensorkiln.backends.cpu.code import Index, Pointer, smaller
 from tensorkiln.backends.cpu.kernels.traversal import traverse
-from tensorkiln.backends.cpu.lowering import Job, Lowering, lowers
+from tensorkiln.backends.cpu.lowering import Lowering
 from tensorkiln.backends.cpu.vectors import Vectors
-from tensorkiln.backends.views import View, merge_axes
+from tensorkiln.backends.views import View, views_to_copy
 from tensorkiln.ir import symbols
 from tensorkiln.ir.layout import estimate
-from tensorkiln.ops.movement import Concat, Expand, Reshape, Slice, Transpose
 
 _SHORTEST_TRANSPOSED_AXIS = 5  # a shorter one is read by strided loads
 
 
-@lowers(Reshape, Transpose, Slice, Expand)
-def rearranged_view(lowering: Lowering, job: Job) -> None:
-    view = lowering.view(job.inputs[0])
-    match job.operator:
-        case Reshape(shape):
-            view = lowering.reshaped(view, shape)
-        case Transpose(permutation):
-            view = view.transposed(permutation)
-        case Slice(starts, steps, shape):
-            view = view.sliced(starts, steps, shape)
-    lowering.settle(job.output, view.broadcast(job.output.shape))
-
-
-@lowers(Concat)
-def concat(lowering: Lowering, job: Job) -> None:
-    for position, value in enumerate(job.inputs):
-        lowering.copy(lowering.view(value), lowering.part(job.node, position))
-
-
-def as_bits(view: View) -> View:
-    """So that all types of one width share a kernel."""
-    dtype = np.dtype(f"uint{8 * view.dtype.itemsize}")
-    literal = None if view.literal is None else np.array(view.literal, view.dtype).view(dtype)[()]
-    return replace(view, dtype=dtype, literal=literal)
-
-
 def copy(lowering: Lowering, source: View, destination: View) -> None:
-    order = destination.memory_order()
-    views = [as_bits(view).broadcast(destination.shape).transposed(order) for view in (destination, source)]
-    destination, source = merge_axes(views)
+    destination, source = views_to_copy(destination, source)
     if destination.has_dense_rows and source.strides[-1] not in (0, 1) and 1 in source.strides:
         axis = source.strides.index(1)
         if estimate(source.shape[axis]) >= _SHORTEST_TRANSPOSED_AXIS:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorkiln.backends import conversions, steps
+from tensorkiln.backends import conversions
 from tensorkiln.backends.cpu.kernels.traversal import coordinate, traverse
 from tensorkiln.backends.cpu.lowering import Job, Lowering, lowers
 from tensorkiln.backends.formulas import compute_formula, cost_of, has_formula
@@ -12,7 +12,7 @@ from tensorkiln.ir.layout import estimate
 from tensorkiln.ir.types import INT64, DType
 from tensorkiln.ops.elementwise import Pointwise
 from tensorkiln.ops.fused import Formula, Fused
-from tensorkiln.ops.sizes import FromSizes, Iota, ToSizes
+from tensorkiln.ops.sizes import FromSizes, Iota
 
 _LARGEST_GATHERED = 1024  # elements; a larger transposed operand is worth a transposing copy first
 
@@ -63,8 +63,3 @@ def from_sizes(lowering: Lowering, job: Job) -> None:
             for place, size in enumerate(job.operator.elements):
                 element = conversions.cast(scalars.from_index(kernel.index(size)), output.dtype)
                 scalars.store(kernel.pointer(output) + place, element)
-
-
-@lowers(ToSizes)
-def to_sizes(lowering: Lowering, job: Job) -> None:
-    lowering.steps.append(steps.Read(job.operator.symbols, lowering.dense(job.inputs[0])))

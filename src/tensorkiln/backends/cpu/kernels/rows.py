@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tensorkiln.backends import row_formulas
 from tensorkiln.backends.cpu.code import Index, Pointer
 from tensorkiln.backends.cpu.kernel import Kernel
 from tensorkiln.backends.cpu.kernels.epilogue import Epilogue
@@ -28,6 +29,21 @@ class _Row:
     length: Index
     position: tuple[Index, ...]
     epilogue: Epilogue
+    scratch: Pointer | None = None
+    """Room for the row, in a whole number of vectors."""
+
+    def count(self) -> Number:
+        return self.vectors.from_index(self.length, self.source.dtype)
+
+    def remembered(self, compute: Reader) -> tuple[Reader, Reader]:
+        scratch = self.scratch
+        assert scratch
+
+        def first(position: Index, mask: Mask) -> Number:
+            self.vectors.store(scratch + position, result := compute(position, mask))
+            return result
+
+        return first, lambda position, mask: self.vectors.load(scratch + position, mask)
 
     def read(self, position: Index, mask: Mask) -> Number:
         return self.vectors.load(self.source + position, mask)
@@ -71,47 +87,11 @@ def softmax(lowering: Lowering, job: Job) -> None:
     with lowering.kernel("softmax") as kernel:
         powers = lowering.scratch(kernel, x.dtype, x.shape[axis])
         for row in _rows(lowering, kernel, job, axis, 24):
-            _softmax(row, powers, logarithm=job.operator.logarithm)
-
-
-def _softmax(row: _Row, powers: Pointer, *, logarithm: bool) -> None:
-    largest = row.total("maximum", row.read)
-
-    def power(position: Index, mask: Mask) -> Number:
-        result = FORMULAS["exp"](row.read(position, mask) - largest)
-        row.vectors.store(powers + position, result)  # scratch is a whole number of vectors
-        return result
-
-    def below_peak(position: Index, mask: Mask) -> Number:
-        """An infinite peak stays in, and makes the whole row NaN."""
-        return (row.read(position, mask) - largest).equals(0).select(0, power(position, mask))
-
-    if logarithm:  # the sum leaves out one peak's 1, beside which the small terms would be lost
-        peaks = row.total("add", lambda position, mask: row.read(position, mask).equals(largest).to(largest.dtype))
-        shift = FORMULAS["log1p"](row.total("add", below_peak) + (peaks - 1))
-        row.write(lambda position, mask: row.read(position, mask) - largest - shift)
-    else:
-        factor = 1 / row.total("add", power)
-        row.write(lambda position, mask: row.vectors.load(powers + position, mask) * factor)
+            row_formulas.softmax(replace(row, scratch=powers), logarithm=job.operator.logarithm)
 
 
 @lowers(Normalize, epilogue=True)
 def normalize(lowering: Lowering, job: Job) -> None:
     with lowering.kernel("normalize") as kernel:
         for row in _rows(lowering, kernel, job, job.operator.axes[0], 8):
-            _normalize(row, job.operator)
-
-
-def _normalize(row: _Row, operator: Normalize) -> None:
-    count = row.vectors.from_index(row.length, row.source.dtype)
-    mean = row.total("add", row.read) / count if operator.centred else None
-
-    def deviation(position: Index, mask: Mask) -> Number:
-        return row.read(position, mask) if mean is None else row.read(position, mask) - mean
-
-    def square(position: Index, mask: Mask) -> Number:
-        each = deviation(position, mask)
-        return each * each
-
-    factor = 1 / FORMULAS["sqrt"](row.total("add", square) / count + operator.epsilon)
-    row.write(lambda position, mask: deviation(position, mask) * factor)
+            row_formulas.normalize(row, job.operator)

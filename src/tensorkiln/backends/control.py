@@ -1,18 +1,22 @@
-"""Branches and loops, as steps of the schedule."""
+"""Branches, loops and the reading of sizes, as steps of the schedule."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from tensorkiln.backends import steps
-from tensorkiln.backends.cpu.compiled import stored_type
-from tensorkiln.backends.cpu.lowering import Job, Lowering, lowers
+from tensorkiln.backends.generators import Generators, Job
+from tensorkiln.backends.handles import stored_type
+from tensorkiln.backends.lowering import BaseLowering
 from tensorkiln.backends.views import Buffer, View
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.symbols import Size, Symbol
 from tensorkiln.ir.types import TensorType, Type
 from tensorkiln.ops.control import UNEVEN_STACK, If, Loop
+from tensorkiln.ops.sizes import ToSizes
+
+CONTROL = Generators()
 
 
 def _fresh_sizes(
@@ -32,13 +36,13 @@ def _view_of(buffer: Buffer, type: Type) -> View:
     return View.dense(buffer, stored.dtype, stored.shape)
 
 
-def _reserve(lowering: Lowering, buffer: Buffer, value: Value) -> View:
+def _reserve(lowering: BaseLowering, buffer: Buffer, value: Value) -> View:
     view = _view_of(buffer, value.type)
     lowering.steps.append(steps.Reserve(buffer, view.shape, view.dtype.itemsize))
     return view
 
 
-def _early_places(lowering: Lowering, values: Sequence[Value], buffers: Sequence[Buffer]) -> dict[Value, View]:
+def _early_places(lowering: BaseLowering, values: Sequence[Value], buffers: Sequence[Buffer]) -> dict[Value, View]:
     """Reserves room for the results whose sizes are known before their graph runs, to be written in place."""
     return {
         value: _reserve(lowering, buffer, value)
@@ -47,13 +51,13 @@ def _early_places(lowering: Lowering, values: Sequence[Value], buffers: Sequence
     }
 
 
-def _deliver(lowering: Lowering, values: Sequence[Value], buffers: Sequence[Buffer]) -> None:
+def _deliver(lowering: BaseLowering, values: Sequence[Value], buffers: Sequence[Buffer]) -> None:
     for value, buffer in zip(values, buffers, strict=True):
         lowering.copy(lowering.view(value), _reserve(lowering, buffer, value))
 
 
-@lowers(If, opaque=True)
-def branch(lowering: Lowering, job: Job) -> None:
+@CONTROL.lowers(If, opaque=True)
+def branch(lowering: BaseLowering, job: Job) -> None:
     operator: If = job.operator
     inputs = [lowering.view(value) for value in job.inputs]
     stored = map(stored_type, operator.results)
@@ -74,8 +78,8 @@ def _stacks_tensors(job: Job) -> bool:
     return all(stored_type(type) is type for type in job.operator.results[job.operator.carried :])
 
 
-@lowers(Loop, when=_stacks_tensors, opaque=True)
-def loop(lowering: Lowering, job: Job) -> None:
+@CONTROL.lowers(Loop, when=_stacks_tensors, opaque=True)
+def loop(lowering: BaseLowering, job: Job) -> None:
     """Each carried value has two buffers: the body reads one and writes the other, and then they are swapped."""
     operator: Loop = job.operator
     carried, body, index = operator.carried, operator.body, operator.index.size
@@ -108,7 +112,7 @@ def loop(lowering: Lowering, job: Job) -> None:
         lowering.views[value] = _view_of(buffer, value.type)
 
 
-def _stack_rows(lowering: Lowering, operator: Loop, rows: Sequence[Value], stacks: Sequence[Buffer]) -> None:
+def _stack_rows(lowering: BaseLowering, operator: Loop, rows: Sequence[Value], stacks: Sequence[Buffer]) -> None:
     index = operator.index.size
     sizes = _fresh_sizes(operator.results[operator.carried :], rows, operator.fresh, skip=1)
     for symbol, size in zip(sizes.symbols, sizes.sizes, strict=True):
@@ -118,3 +122,8 @@ def _stack_rows(lowering: Lowering, operator: Loop, rows: Sequence[Value], stack
     for row, stack in zip(rows, stacks, strict=True):
         lowering.steps.append(steps.Reserve(stack, (index + 1, *row.shape), row.dtype.itemsize, keep=True))
         lowering.copy(lowering.view(row), View.dense(stack, row.dtype, row.shape, index * row.tensor.count))
+
+
+@CONTROL.lowers(ToSizes)
+def to_sizes(lowering: BaseLowering, job: Job) -> None:
+    lowering.steps.append(steps.Read(job.operator.symbols, lowering.dense(job.inputs[0])))

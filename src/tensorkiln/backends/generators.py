@@ -1,0 +1,89 @@
+"""Which function lowers which operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from tensorkiln.backends.handles import is_opaque
+from tensorkiln.backends.views import View
+from tensorkiln.ir.graph import Node, Value
+from tensorkiln.ir.operator import Operator
+from tensorkiln.ops.fused import Formula, Fused
+
+
+@dataclass(frozen=True)
+class Job:
+    """A node as a kernel generator sees it: with the formula to apply to its result, if one was fused to it."""
+
+    node: Node
+    operator: Any
+    inputs: tuple[Value, ...]
+    formula: Formula = field(default_factory=Formula)
+    operands: tuple[Value, ...] = ()
+
+    @staticmethod
+    def of(node: Node) -> Job:
+        operator = node.operator
+        if isinstance(operator, Fused) and operator.head:
+            split = operator.head_inputs
+            return Job(node, operator.head, node.inputs[:split], operator.formula, node.inputs[split:])
+        if isinstance(operator, Fused):
+            return Job(node, operator.tail or operator, (), operator.formula, node.inputs)
+        return Job(node, operator, node.inputs)
+
+    @property
+    def output(self) -> Value:
+        return self.node.output
+
+
+Placer = Callable[[Any, Job], View | None]
+"""Given the lowering, says where a kernel would like its first input to be written."""
+Writer = TypeVar("Writer", bound=Callable[[Any, Job], None])
+
+
+@dataclass(frozen=True)
+class Generator:
+    write: Callable[[Any, Job], None]
+    accepts: Callable[[Job], bool]
+    takes_epilogue: bool
+    takes_opaque: bool
+    place_input: Placer | None
+
+
+class Generators:
+    def __init__(self, *inherited: Generators) -> None:
+        self.by_kind: dict[type[Operator], list[Generator]] = {
+            kind: list(generators) for table in inherited for kind, generators in table.by_kind.items()
+        }
+
+    def lowers(
+        self,
+        *kinds: type[Operator],
+        when: Callable[[Job], bool] = lambda job: True,
+        epilogue: bool = False,
+        opaque: bool = False,
+        place_input: Placer | None = None,
+    ) -> Callable[[Writer], Writer]:
+        """Registers a generator. Of those for one operator, the first that accepts the job is used."""
+
+        def register(write: Writer) -> Writer:
+            for kind in kinds:
+                self.by_kind.setdefault(kind, []).append(Generator(write, when, epilogue, opaque, place_input))
+            return write
+
+        return register
+
+    def find(self, node: Node) -> Generator | None:
+        job = Job.of(node)
+        opaque = any(is_opaque(value.type) for value in (*node.inputs, *node.outputs))
+        candidates = (generator for kind in type(job.operator).__mro__ for generator in self.by_kind.get(kind, ()))
+        return next((each for each in candidates if (each.takes_opaque or not opaque) and each.accepts(job)), None)
+
+    def has_kernel(self, node: Node) -> bool:
+        return self.find(node) is not None
+
+    def takes_epilogue(self, node: Node) -> bool:
+        generator = self.find(node)
+        return bool(generator and generator.takes_epilogue)

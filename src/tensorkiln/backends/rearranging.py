@@ -1,0 +1,26 @@
+"""Operators that rearrange: views where they can be, and copies where they must."""
+
+from tensorkiln.backends.generators import Generators, Job
+from tensorkiln.backends.lowering import BaseLowering
+from tensorkiln.ops.movement import Concat, Expand, Reshape, Slice, Transpose
+
+REARRANGING = Generators()
+
+
+@REARRANGING.lowers(Reshape, Transpose, Slice, Expand)
+def rearranged_view(lowering: BaseLowering, job: Job) -> None:
+    view = lowering.view(job.inputs[0])
+    match job.operator:
+        case Reshape(shape):
+            view = lowering.reshaped(view, shape)
+        case Transpose(permutation):
+            view = view.transposed(permutation)
+        case Slice(starts, steps, shape):
+            view = view.sliced(starts, steps, shape)
+    lowering.settle(job.output, view.broadcast(job.output.shape))
+
+
+@REARRANGING.lowers(Concat)
+def concat(lowering: BaseLowering, job: Job) -> None:
+    for position, value in enumerate(job.inputs):
+        lowering.copy(lowering.view(value), lowering.part(job.node, position))
