@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from support.media import MEDIA, answering, identity, needs_zoo, zoo_model
 
-from tensorkiln import InputError, Preprocessing
+from tensorkiln import InputError, Preprocessing, load
 from tensorkiln._media.labels import aligned_labels, read_labels
 from tensorkiln._media.picture_input import picture_input
 from tensorkiln._media.pictures import decode_picture, read_picture
@@ -104,6 +104,8 @@ def test_a_photograph_is_turned_upright(tmp_path):
         "0  tabby, cat\n\n2\t7 up\n1 hot dog\n",
         "1: tabby, cat\n2: hot dog\n3: 7 up\n",
         'index,name\n0,"tabby, cat"\n1,hot dog\n2,7 up\n',
+        'index,mid,display_name\n0,/m/1,"tabby, cat"\n1,/m/2,hot dog\n2,/m/3,7 up\n',
+        'My classes\n\n"Name";"Class ID";\n"tabby, cat";"1";\n;;\nhot\xa0dog;2;\n7 up;3;\n',
         "n02123045 tabby, cat\nn07697537 hot dog\n7 up\n",
         "__background__\ntabby, cat\nhot dog\n7 up\n",
     ],
@@ -118,6 +120,15 @@ def test_labels_as_people_save_them(tmp_path, text):
 def test_names_that_are_not_indices(tmp_path, lines):
     (tmp_path / "labels.txt").write_text("\n".join(lines))
     assert read_labels(tmp_path / "labels.txt") == dict(enumerate(lines))
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"), [("0,cat\n0,dog", "line 3 .* not '0'"), ("one,cat", "line 2 .* not 'one'"), ("", "no rows")]
+)
+def test_bad_tables_of_labels(tmp_path, rows, message):
+    (tmp_path / "labels.csv").write_text(f"id,name\n{rows}")
+    with pytest.raises(InputError, match=message):
+        read_labels(tmp_path / "labels.csv")
 
 
 def test_top_classes(run):
@@ -173,6 +184,11 @@ def test_boxes_of_a_crop_and_no_boxes(run):
     assert found["box"] == [48, 16, 64, 32]
     text = run(answering(PLANAR, raw_yolox()), "wide.png", "--draw", "out.jpg", "--threshold", 0.9, as_json=False)
     assert text.endswith("no box has a score of 0.9 or more\n")
+
+
+def test_boxes_are_not_guessed_behind_compiled_preprocessing(run):
+    load(answering(PLANAR, *SSD), "reference", preprocessing=Preprocessing(resize="crop")).save("frames.kiln")
+    assert "resizes pictures itself" in run("frames.kiln", "wide.png", "--draw", "out.png", "--backend", "reference")
 
 
 def wav(data, encoding=1, bits=16, channels=1, rate=16000, extensible=False, length=None):

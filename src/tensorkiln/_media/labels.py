@@ -1,7 +1,9 @@
-"""Names of classes, from a text file with one on each line."""
+"""Names of classes, from a text file with one on each line, or from a table."""
 
 from __future__ import annotations
 
+import csv
+import io
 import os
 import re
 from collections.abc import Mapping
@@ -13,6 +15,8 @@ _INDEXED = re.compile(r"([0-9]{1,9})(?:\s*[:,;=]\s*|[.)]?\s+)(.+)")
 _BACKGROUND = re.compile(r"_*background_*|dummy|unlabell?ed|n/a|\?*", re.IGNORECASE)
 _SYNSET = re.compile(r"^n[0-9]{8}\s+")
 _QUOTED = re.compile(r"""(["'])(.*)\1,?""")
+_INDEX_HEADING = re.compile(r"(class|label|category)?[ _]?(index|idx|id|number)", re.IGNORECASE)
+_NAME_HEADING = re.compile(r"((class|label|category|display|sign)[ _]?)?name|label|class|category", re.IGNORECASE)
 
 
 def read_labels(path: str | os.PathLike[str]) -> Mapping[int, str]:
@@ -26,6 +30,11 @@ def read_labels(path: str | os.PathLike[str]) -> Mapping[int, str]:
     lines = [line.strip() for line in text.rstrip().split("\n")]
     if not any(lines):
         raise InputError(f"{os.fsdecode(path)} holds no labels")
+    try:
+        if table := _from_table(text):
+            return table
+    except (csv.Error, ValueError) as error:
+        raise InputError(f"cannot read {os.fsdecode(path)}: {error}") from None
     indexed = [_INDEXED.fullmatch(line) for line in lines if line]
     numbered = [(int(match[1]), match[2]) for match in indexed if match]
     if not indexed[0] and len(numbered) > 1 and numbered[0][0] == 0:
@@ -35,6 +44,28 @@ def read_labels(path: str | os.PathLike[str]) -> Mapping[int, str]:
     if len(set(numbers)) < len(indexed) or min(numbers) > 1:
         numbered = list(enumerate(lines))
     return {number: _name(line) for number, line in numbered}
+
+
+def _from_table(text: str) -> dict[int, str]:
+    """Empty unless a heading, which may follow a title, names a column of indices and one of names."""
+    for delimiter in ",;\t":
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        rows = (dict(enumerate(map(str.strip, row))) for row in reader)
+        for heading in rows:
+            indices = [at for at, cell in heading.items() if _INDEX_HEADING.fullmatch(cell)]
+            names = [at for at, cell in heading.items() if _NAME_HEADING.fullmatch(cell)]
+            if not indices or not names:
+                continue
+            labels = {}
+            for row in filter(lambda row: any(row.values()), rows):
+                index = row.get(indices[0], "")
+                if not index.isdecimal() or int(index) in labels:
+                    raise ValueError(f"line {reader.line_num} needs an index of its own, not {index!r}")
+                labels[int(index)] = _name(row.get(names[-1], ""))
+            if not labels:
+                raise ValueError("its table has no rows")
+            return labels
+    return {}
 
 
 def aligned_labels(labels: Mapping[int, str], count: int) -> Mapping[int, str]:
@@ -51,4 +82,4 @@ def aligned_labels(labels: Mapping[int, str], count: int) -> Mapping[int, str]:
 
 def _name(text: str) -> str:
     quoted = _QUOTED.fullmatch(text)
-    return _SYNSET.sub("", quoted[2] if quoted else text)
+    return " ".join(_SYNSET.sub("", quoted[2] if quoted else text).split())

@@ -40,13 +40,17 @@ def frame_dimensions(frames: str) -> tuple[str, str]:
     return f"{frames}_height" + "*3/2" * (frames in ("nv12", "i420")), f"{frames}_width"
 
 
+def takes_frames(size: tuple[int | str, int | str], *formats: str) -> bool:
+    return any(size == frame_dimensions(frames) for frames in formats)
+
+
 def layout_of(port: Port) -> Layout | None:
     """None for an input that cannot be a picture. Open channels are 3; a stack of matrices is of grey pictures."""
     shape = port.shape or ()
     if port.kind != "tensor" or len(shape) not in (3, 4) or port.dtype is None or port.dtype.kind in "Obc":
         return None
     first, middle, last = shape[-3:]
-    if (middle, last) in map(frame_dimensions, ("nv12", "i420")):
+    if takes_frames((middle, last), "nv12", "i420"):
         return None
     if first != 3 and last in (1, 3):
         return Layout(shape[:-3], (first, middle), int(last), is_planar=False)
@@ -96,7 +100,7 @@ def picture_input(inputs: Sequence[Port], outputs: Sequence[Port], preprocessing
     assert port.dtype is not None
     detector = detector_family(outputs, *layout.size)
     resize, channel_order, (mean, scale) = _DEFAULTS[detector]
-    channel_order = "bgr" if layout.size == frame_dimensions("bgr") else channel_order
+    channel_order = "bgr" if takes_frames(layout.size, "bgr") else channel_order
     step, zero_point = 1.0, 0
     if not is_float(port.dtype):
         if port.dtype.itemsize == 1 and preprocessing.mean is None and preprocessing.scale is None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from tensorkiln._media.picture_input import takes_frames
 from tensorkiln._media.preprocessing import Preprocessing
 from tensorkiln.cli import files
 from tensorkiln.cli.options import AsJson, ModelOptions
@@ -73,6 +74,8 @@ def run(
         arrays = _stacked([_flattened(model.run(feeds), model.outputs) for feeds in all_feeds])
     report: dict[str, Any] = {"outputs": [summarise_array(*item) for item in arrays.items()]}
     if (draw or names or top) and given.fitted and (family := given.fitted[0][0].detector):
+        if takes_frames(given.fitted[0][0].layout.size, "rgb", "bgr"):
+            raise InputError("this model resizes pictures itself, so its boxes cannot be placed: run the original one")
         names = boxes.ssd_labels(names, options.read()) if names and family == "ssd" else names
         values = list(classes.real_outputs(arrays, model.outputs).values())
         report["detections"] = boxes.detections(family, values, given.fitted[0][1], names, threshold)[:top]
