@@ -1,0 +1,58 @@
+"""Runs the scripts of examples/. Photographs, speech and the detector come from a zoo beside the checkout."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+from support.media import MEDIA, needs_zoo, zoo_model
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(Path(__file__).parents[1] / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out.splitlines()
+
+    return run
+
+
+def skip_unless_available(repository, *files):
+    """Asks for metadata, since a download would try again for half a minute."""
+    for file in files:
+        try:
+            try_to_load_from_cache(repository, file) or get_hf_file_metadata(hf_hub_url(repository, file), timeout=30)
+        except Exception as error:  # of whichever HTTP library the hub's client uses
+            pytest.skip(f"cannot download {repository}: {error}")
+
+
+def test_sentence_search(example, tmp_path):
+    skip_unless_available("Xenova/all-MiniLM-L6-v2", "tokenizer.json", "onnx/model.onnx")
+    lines = ["Interest rates rose again in March.", "", "A young cat needs milk and soft meat.", "The train was late."]
+    (tmp_path / "notes.txt").write_text("\n".join(lines))
+    found = example("search_sentences.py", tmp_path / "notes.txt", "what do kittens eat?")
+    assert len(found) == 3
+    assert found[0].endswith(lines[2])
+    assert float(found[0].split()[0]) > 0.4 > float(found[1].split()[0])
+
+
+@needs_zoo
+def test_object_detection(example):
+    pictures = MEDIA / "chelsea.png", MEDIA / "astronaut.png"
+    found = example("detect_objects.py", zoo_model("ssd_mobilenet_v1_uint8"), MEDIA / "coco_90.txt", *pictures)
+    assert found[0].startswith(f"{pictures[0]}: cat ")
+    assert found[1].startswith(f"{pictures[1]}: person ")
+
+
+@needs_zoo
+def test_transcription(example):
+    skip_unless_available(
+        "Xenova/whisper-tiny.en", "tokenizer.json", "onnx/encoder_model.onnx", "onnx/decoder_model_merged.onnx"
+    )
+    [text] = example("transcribe.py", MEDIA / "jfk.wav")
+    words = text.lower().replace(",", "").replace(".", "")
+    assert words == (
+        "and so my fellow americans ask not what your country can do for you ask what you can do for your country"
+    )
