@@ -15,3 +15,7 @@ class UnsupportedError(Error):
 
 class InputError(Error):
     """An input does not fit the model."""
+
+
+class DeadlineError(Error, TimeoutError):
+    """A run did not finish within its timeout."""

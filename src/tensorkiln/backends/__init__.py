@@ -15,8 +15,11 @@ ALIGNMENT = 64
 class Executable(Protocol):
     fallbacks: frozenset[str]
 
-    def run(self, arrays: Sequence[Any]) -> list[Any]:
-        """Raises `BrokenGuardError` for inputs that need another variant. The results belong to the caller."""
+    def run(self, arrays: Sequence[Any], deadline: float | None = None) -> list[Any]:
+        """Raises `BrokenGuardError` for inputs that need another variant. The results belong to the caller.
+
+        A long run calls `check_deadline(deadline)` now and then, in Python, which also lets Ctrl-C through.
+        """
 
 
 class Backend(Protocol):

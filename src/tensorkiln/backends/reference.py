@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.backends import bind_inputs
+from tensorkiln.ir.deadlines import interpreting_until
 from tensorkiln.ir.graph import Graph
 from tensorkiln.ir.interpreter import run_graph
 
@@ -17,9 +18,10 @@ class ReferenceExecutable:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
 
-    def run(self, arrays: Sequence[Any]) -> list[Any]:
+    def run(self, arrays: Sequence[Any], deadline: float | None = None) -> list[Any]:
         bindings = bind_inputs([value.type for value in self._graph.inputs], arrays)
-        results = run_graph(self._graph, arrays, bindings)
+        with interpreting_until(deadline):
+            results = run_graph(self._graph, arrays, bindings)
         return [np.array(item, order="C") if isinstance(item, np.ndarray) else copy.deepcopy(item) for item in results]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.errors import InputError
+from tensorkiln.ir.deadlines import check_interpreter_deadline
 from tensorkiln.ir.graph import Graph, Node, Value
 from tensorkiln.ir.operator import Operator
 from tensorkiln.ir.symbols import Symbol, as_atom
@@ -74,7 +75,9 @@ def run_graph(graph: Graph, inputs: Sequence[Any], bindings: Bindings) -> list[A
     def read(node: Node) -> list[Any]:
         return [arrays[value] if value.constant is None else value.constant for value in node.inputs]
 
+    check_interpreter_deadline()  # a loop's body may have no node
     for node in graph:
+        check_interpreter_deadline()
         arrays.update(zip(node.outputs, run_node(node, read(node), bindings), strict=True))
         for value in set(node.inputs):
             waiting[value] = waiting.get(value, len(value.users)) - 1

@@ -13,7 +13,6 @@ from tensorkiln.backends.cpu.dots import BFLOAT16_DOT, Dot, integer_dot
 from tensorkiln.backends.cpu.linker import Library, compile_object
 from tensorkiln.backends.cpu.pages import allocate_pages
 from tensorkiln.backends.cpu.pool import the_pool
-from tensorkiln.backends.cpu.schedule import read_clock
 from tensorkiln.backends.cpu.target import Target
 from tensorkiln.backends.cpu.vectors import Variable, Vectors
 from tensorkiln.ir.types import FLOAT32, INT8, INT32, UINT8
@@ -78,7 +77,7 @@ def _sharing() -> Code:
         code.jump(taken, equal(runtime.atomic("xchg", busy, 1), 0))
     code.call("void", "tensorkiln_launch", *map(typed, code.parameters))
     runtime.atomic("xchg", busy, 0)
-    code.leave(read_clock(code))
+    code.leave(runtime.read_clock(code))
     return code
 
 

@@ -6,9 +6,9 @@ import ctypes
 import os
 import sys
 import threading
-from typing import Any
 
-from tensorkiln.backends.cpu import runtime
+from tensorkiln.backends.cpu import host, runtime
+from tensorkiln.backends.cpu.code import module_text
 from tensorkiln.backends.cpu.linker import Library, compile_object
 from tensorkiln.backends.cpu.target import choose_target
 from tensorkiln.errors import Error
@@ -16,16 +16,15 @@ from tensorkiln.errors import Error
 MOST_THREADS = 256
 
 
-def _address(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
-
-
 class Pool:
     """Python's own portable threads and locks serve the native code. Its memory and code are never freed."""
 
     def __init__(self) -> None:
         target = choose_target(None)
-        self.library = Library([compile_object(runtime.runtime_text(target), target)], runtime.EXPORTS, {})
+        calling = host.functions()
+        code = compile_object(module_text(runtime.runtime_functions(target) | calling), target)
+        self.library = Library([code], [*runtime.EXPORTS, *calling], host.PYTHON_FUNCTIONS)
+        self.ticks = host.measure_ticks(self.library)
         words = runtime.FIRST_THREAD + (MOST_THREADS + 1) * runtime.LINE_WORDS
         self._memory = (ctypes.c_uint64 * words)()
         line_bytes = 8 * runtime.LINE_WORDS
@@ -38,12 +37,12 @@ class Pool:
         """A forked child has none of its parent's workers."""
         ctypes.memset(self._words, 0, ctypes.sizeof(self._words))
         self.threads, self._growing = 1, threading.Lock()
-        self._words[runtime.WAIT] = _address(ctypes.pythonapi.PyThread_acquire_lock)
-        self._words[runtime.WAKE] = _address(ctypes.pythonapi.PyThread_release_lock)
+        self._words[runtime.WAIT] = host.address_of(ctypes.pythonapi.PyThread_acquire_lock)
+        self._words[runtime.WAKE] = host.address_of(ctypes.pythonapi.PyThread_release_lock)
         if sys.platform == "win32":
-            self._words[runtime.YIELD] = _address(ctypes.windll.kernel32.SwitchToThread)
+            self._words[runtime.YIELD] = host.address_of(ctypes.windll.kernel32.SwitchToThread)
         else:
-            self._words[runtime.YIELD] = _address(ctypes.CDLL(None).sched_yield)
+            self._words[runtime.YIELD] = host.address_of(ctypes.CDLL(None).sched_yield)
 
     def grow(self, threads: int) -> None:
         api, pointer = ctypes.pythonapi, ctypes.c_void_p

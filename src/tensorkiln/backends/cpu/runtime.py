@@ -21,7 +21,6 @@ from tensorkiln.backends.cpu.code import (
     choose,
     equal,
     larger,
-    module_text,
     negated,
     smaller,
     typed,
@@ -50,6 +49,11 @@ _SPINS_BETWEEN_RUNS, _SPINS_WITHIN_A_RUN, _SPINS_BEFORE_YIELDING = 1 << 13, 1 <<
 _ADVISE_HUGE_PAGES = 14
 _HALF = 1 << 32
 _FLUSH_DENORMALS = {"x86_64": 0x8040, "aarch64": 1 << 24}
+
+
+def read_clock(code: Code) -> Integer:
+    """Ticks at a constant rate: x86's time-stamp counter, or AArch64's virtual counter."""
+    return Integer(code, code.call("i64", "llvm.readcyclecounter"))
 
 
 def atomic_load(word: Pointer) -> Integer:
@@ -224,7 +228,3 @@ def _free() -> Code:
 def runtime_functions(target: Target) -> dict[str, Code]:
     functions = (_worker(target), _launch(target), _reserve(target), _free())
     return {"work": _work(), **dict(zip(EXPORTS, functions, strict=True))}
-
-
-def runtime_text(target: Target) -> str:
-    return module_text(runtime_functions(target))

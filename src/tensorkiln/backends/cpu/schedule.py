@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from tensorkiln.backends import steps
-from tensorkiln.backends.cpu import runtime
+from tensorkiln.backends.cpu import host, runtime
 from tensorkiln.backends.cpu.code import (
     Code,
     Condition,
@@ -37,11 +37,8 @@ RECORD_WORDS = 5
 TICKS, MULTIPLY_ADDS, BYTES, CALLS, STARTED = range(RECORD_WORDS)
 """What a timed run keeps of each launch: sums over its calls, and the tick at which the first one began."""
 _LARGEST_ALLOCATION = 2.0**46
-
-
-def read_clock(code: Code) -> Integer:
-    """Ticks at a constant rate: x86's time-stamp counter, or AArch64's virtual counter."""
-    return Integer(code, code.call("i64", "llvm.readcyclecounter"))
+_CYCLES_BETWEEN_POLLS = 1 << 24
+_SHORT_ITERATION_CYCLES, _SHORT_ITERATIONS_BETWEEN_POLLS = 1 << 16, 64  # reading the clock takes some 40 cycles
 
 
 class Schedule:
@@ -59,6 +56,9 @@ class Schedule:
             self.frame.word(key)
         self.frame.word("slots", runtime.SLOT_WORDS * plan.slot_count)
         self._base: Pointer = self.code.parameters[0]
+        self._host = self._word("host", host.RECORD_WORDS)
+        self._cycles = self._polled_at = 0
+        """Roughly, the work of the launches written so far, and of those before the last poll."""
         self._symbols: dict[Symbol, Counter] = {}
         self._known: dict[Size | Atom, Index] = {}
         self._exit = self.code.label()
@@ -98,7 +98,9 @@ class Schedule:
         for buffer in self._externals:
             word = frame + self.frame.word(buffer)
             word.store((word.load_pointer() + object.__basicsize__).load_pointer())
-        code.leave(Integer(code, code.call("i64", function, typed(frame))))
+        for _ in host.outside_python(frame + self.frame.word("host")):
+            status = Integer(code, code.call("i64", function, typed(frame)))
+        code.leave(status)
         return code
 
     # Sizes and addresses
@@ -235,7 +237,7 @@ class Schedule:
         return symbols.upper_bound(step.cycles) >= SMALLEST_SHARED_CYCLES and symbols.upper_bound(step.tasks) > 1
 
     def _record(self, step: steps.Launch, started: Index) -> None:
-        ticks, number = read_clock(self.code) - started, len(self.launches)
+        ticks, number = runtime.read_clock(self.code) - started, len(self.launches)
         words = self._word(("launch", number), RECORD_WORDS)
         is_first = equal((words + CALLS).load_integer(), 0)
         (words + STARTED).store(choose(is_first, started, (words + STARTED).load_integer()))
@@ -247,9 +249,13 @@ class Schedule:
                 self._word(("launch", number, size)).store(self._size(size))
 
     def _launch(self, step: steps.Launch) -> None:
+        if self._cycles >= self._polled_at + _CYCLES_BETWEEN_POLLS:
+            self._poll()
+        is_open = not isinstance(step.cycles, int)
+        self._cycles += min(symbols.upper_bound(step.cycles), _CYCLES_BETWEEN_POLLS // (4 if is_open else 1))
         code, tasks = self.code, self._size(step.tasks)
         self._fill_table(step.arguments)
-        started = read_clock(code) if self.timed else 0
+        started = runtime.read_clock(code) if self.timed else 0
         shared: Condition = False
         if self._may_share(step) and self._threads != 1:
             worthwhile = (
@@ -284,19 +290,26 @@ class Schedule:
             granted = Integer(code, code.call("i64", "tensorkiln_reserve", *map(typed, (slot, size, int(step.keep)))))
             self._fail_if(equal(granted, 0), OUT_OF_MEMORY, [size])
 
+    def _poll(self) -> None:
+        self._polled_at = self._cycles
+        for raised in host.poll_raises(self._host):
+            self._fail_if(raised, HOST_ERROR, ())
+
     def _repeat(self, step: steps.Repeat) -> None:
-        end, outer = self.code.label(), dict(self._known)
+        end, outer, before = self.code.label(), dict(self._known), self._cycles
         for index in self.code.loop(0, self._size(step.limit)):
             self._bind(step.index, index)
             self._steps(step.body)
             self.code.jump(end, equal(self._size(step.going), 0))
+            period = _SHORT_ITERATIONS_BETWEEN_POLLS if self._cycles - before < _SHORT_ITERATION_CYCLES else 1
+            for _ in self.code.when(equal(index % period, 0)):
+                self._poll()
         self.code.place(end)
         self._known = outer
 
     def _call_host(self, step: steps.CallHost) -> None:
         self._fill_table(step.arguments)
-        outcome = self.code.call("i64", self._word("host").load_pointer(), f"i64 {step.number}", typed(self._table))
-        self._fail_if(Integer(self.code, outcome) > 0, HOST_ERROR, ())
+        self._fail_if(host.call_raises(self._host, step.number, self._table), HOST_ERROR, ())
         for place, symbol in enumerate(step.symbols):
             self._bind(symbol, (self._table + place).load_integer())
 
