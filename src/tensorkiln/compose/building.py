@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.compose.allowance import Allowance
 from tensorkiln.compose.examples import Examples, NeedsExampleError
 from tensorkiln.compose.folding import elements_of, fold_sizes, rearrangement_behind
 from tensorkiln.errors import InputError, ModelError
@@ -23,6 +24,7 @@ from tensorkiln.ops.movement import Reshape, Slice, replace_axis
 from tensorkiln.ops.sizes import Check, FromSizes, ToSizes
 
 _FREELY_FOLDED_ELEMENTS = 1 << 20  # past this, a result is folded only if it is not much larger than its inputs
+_MOST_FOLDED_PRODUCTS = 1 << 36  # a few seconds; more is left to the run, which can be given a timeout
 _MOST_SIZES_READ = 1 << 16
 _NO_BROADCAST = "the sizes {} and {} cannot be broadcast together"
 
@@ -32,6 +34,8 @@ class Builder(Requirements):
 
     def __init__(self, graph: Graph, examples: Examples | None = None, parent: Builder | None = None) -> None:
         self.graph, self.examples, self.parent = graph, examples, parent
+        self.allowance: Allowance | None = parent.allowance if parent else None
+        """None for a graph that has been held to the limits already."""
         self.before: Node | None = None
         """New nodes go in front of this one, or else at the end."""
         self.origins: tuple[Origin, ...] = parent.origins if parent else ()
@@ -60,6 +64,8 @@ class Builder(Requirements):
     def apply(self, operator: Operator, *inputs: Value) -> tuple[Value, ...]:
         inputs = tuple(map(self.local, inputs))
         types = operator.infer([value.type for value in inputs], self)
+        if self.allowance:
+            self.allowance.admit(types)
         try:
             if operator.is_foldable and (folded := self._fold(operator, inputs, types)) is not None:
                 return folded
@@ -68,6 +74,8 @@ class Builder(Requirements):
         return self._add(operator, inputs, types).outputs
 
     def _add(self, operator: Operator, inputs: Sequence[Value], types: Sequence[Type]) -> Node:
+        if self.allowance:
+            self.allowance.spend_node()
         node = self.graph.insert(Node(operator, inputs, types, self.origins), self.before)
         if self.examples:
             self.examples.note(node)
@@ -81,12 +89,28 @@ class Builder(Requirements):
         if len(arrays) == len(inputs) and next(operator.sizes(), None) is None:
             count = sum(type.count for type in tensors)
             allowed = max(_FREELY_FOLDED_ELEMENTS, 4 * sum(array.size for array in arrays))
-            if operator.binds or (isinstance(count, int) and count <= allowed):
-                return tuple(map(Value.of, evaluate(operator, arrays, types, {})))
+            work = operator.multiply_adds([value.tensor for value in inputs], tensors)
+            if operator.binds or (
+                isinstance(count, int) and count <= allowed and symbols.upper_bound(work) <= _MOST_FOLDED_PRODUCTS
+            ):
+                return self._evaluated(operator, arrays, tensors)
         elif len(tensors) == 1 and (elements := fold_sizes(operator, inputs, tensors[0])) is not None:
             shape = integers(tensors[0].shape)
             return self.apply(FromSizes(tuple(elements.ravel().tolist()), shape, tensors[0].dtype))
         return None
+
+    def _evaluated(self, operator: Operator, arrays: Sequence[Array], types: Sequence[TensorType]) -> tuple[Value, ...]:
+        """A result is paid for before it is computed, where its size is known by then."""
+        sizes = [type.count * type.dtype.itemsize for type in types]
+        self.spend_folding(expected := sum(size for size in sizes if isinstance(size, int)))
+        results = evaluate(operator, arrays, types, {})
+        self.spend_folding(sum(result.nbytes for result in results) - expected)
+        return tuple(map(Value.of, results))
+
+    def spend_folding(self, size: int) -> None:
+        """Whoever fills a table with NumPy, of a size that the model chooses, first gives its bytes here."""
+        if self.allowance:
+            self.allowance.spend_folding(size)
 
     def local(self, value: Value) -> Value:
         """The value as this graph can use it."""

@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tensorkiln.compose.allowance import Allowance
 from tensorkiln.compose.building import Builder, builder
 from tensorkiln.compose.examples import Examples, NeedsExampleError
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.ir.graph import Graph, Node, Value
 from tensorkiln.ir.interpreter import Bindings
+from tensorkiln.ir.limits import LimitError
 from tensorkiln.ir.program import Port, Program
 from tensorkiln.ir.symbols import Size, Symbol
 from tensorkiln.ir.types import Array, MapType, OptionalType, SequenceType, TensorType, Type
@@ -25,6 +27,10 @@ class _GapsError(UnsupportedError):
 
 
 class _LocatedError(ModelError):
+    """Names its node already."""
+
+
+class _LocatedLimitError(LimitError):
     """Names its node already."""
 
 
@@ -66,6 +72,8 @@ def specialise(
         graph.donations = {output: inputs[position] for output, position in program.donations.items()}
         examples = None if arrays is None else Examples(dict(zip(inputs, arrays, strict=True)), bindings, states or {})
         with Builder(graph, examples).active() as active:
+            active.allowance = Allowance(program.graph)
+            active.allowance.admit(types)
             outputs = _resolve_graph(program.graph, inputs)
     except _GapsError as error:
         gaps += error.gaps
@@ -166,10 +174,12 @@ def _resolve_graph(source: Graph, arguments: Sequence[Value]) -> list[Value]:
                 stuck = True
             except _GapsError as error:
                 gaps += error.gaps
+            except (_LocatedError, _LocatedLimitError):
+                raise
+            except LimitError as error:
+                raise _LocatedLimitError(f"{node.describe()}: {error}") from None
             except UnsupportedError as error:
                 gaps.append(f"{node.describe()}: {error}")
-            except _LocatedError:
-                raise
             except (ModelError, ArithmeticError, LookupError, TypeError, ValueError) as error:
                 raise _LocatedError(f"{node.describe()}: {error}") from error
     finally:

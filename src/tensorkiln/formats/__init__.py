@@ -3,6 +3,7 @@
 from tensorkiln.errors import ModelError
 from tensorkiln.formats.source import Source
 from tensorkiln.formats.tflite import IDENTIFIERS
+from tensorkiln.ir.faults import contained
 from tensorkiln.ir.program import Program
 from tensorkiln.storage.container import Container, is_container
 
@@ -23,6 +24,7 @@ def is_onnx(source: Source) -> bool:
     return not (_is_package(source) or is_container(source.data) or is_tflite(source))
 
 
+@contained("reading the model")
 def read(source: Source, signature: str | None = None) -> Program:
     """The format is told from the content. Each reader imports its own schema, which the others do without."""
     if _is_package(source):

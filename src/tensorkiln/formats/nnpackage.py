@@ -9,7 +9,7 @@ import os
 import posixpath
 import re
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ from tensorkiln.formats.tflite import IDENTIFIERS
 from tensorkiln.formats.tflite.calls import dequantized, quantized
 from tensorkiln.formats.tflite.reader import read_tflite
 from tensorkiln.formats.tflite.tensors import Quantization
+from tensorkiln.ir import limits
 from tensorkiln.ir.graph import Graph, Node, Origin, Value
 from tensorkiln.ir.program import Port, Program
 from tensorkiln.ir.types import FLOAT32, UnknownType
@@ -31,6 +32,7 @@ from tensorkiln.ops.unresolved import Unresolved
 
 CONNECTION = "model-connect"
 _MODEL_TYPES = ("tflite", "circle")
+_FREE_EXPANSION = 16
 
 
 class _Place(NamedTuple):
@@ -56,7 +58,7 @@ def read_package(source: Source, signature: str | None) -> Program:
     if len(members) == 1 and not manifest.get("pkg-outputs"):
         program = _read_member(members[0], signature, "")
     elif signature is None:
-        program = _chained([_read_member(member, None, f"{at}:") for at, member in enumerate(members)], manifest)
+        program = _chained(list(_read_members(members)), manifest)
     else:
         raise ModelError(f"signature= names {signature!r}, but a package of chained models has no signatures")
     program.check_source = _for_each(Source.check_unchanged, members)
@@ -68,6 +70,14 @@ def _read_member(member: Source, signature: str | None, namespace: str) -> Progr
     if bytes(member.data[4:8]) not in IDENTIFIERS:
         raise ModelError(f"{member.name} is not a TFLite or Circle model")
     return read_tflite(member.data, member.name, signature, namespace)
+
+
+def _read_members(members: Sequence[Source]) -> Iterator[Program]:
+    node_count = 0
+    for number, member in enumerate(members):
+        yield (program := _read_member(member, None, f"{number}:"))
+        node_count += sum(1 for _ in program.graph.walk())
+        limits.NODES.check("the package", node_count)
 
 
 def _for_each(action: Callable[[Source], None], sources: Sequence[Source]) -> Callable[[], None]:
@@ -104,14 +114,25 @@ def _zip_members(source: Source) -> Callable[[str], Source]:
         archive = zipfile.ZipFile(io.BytesIO(source.data))
     except Exception as error:  # `zipfile` has no one error for damage
         raise ModelError(f"{source.name} is a damaged zip: {error}") from None
+    for name in archive.namelist():
+        _normalised(name)
     roots = [match[1] or "" for name in archive.namelist() if (match := re.fullmatch(f"([^/]+/)?{MANIFEST}", name))]
     if len(roots) != 1:
         raise ModelError(f"{source.name} is a zip, not a model: an nnpackage has one {MANIFEST}")
 
+    surplus = -_FREE_EXPANSION * len(source.data)
+
     def open_member(name: str) -> Source:
-        path = roots[0] + _normalised(name)
+        nonlocal surplus
+        if not (entry := archive.NameToInfo.get(roots[0] + _normalised(name))):
+            raise ModelError(f"cannot read {name} in {source.name}: there is no such member")
+        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # `zipfile` cannot bound the others
+            raise UnsupportedError(f"{name} in {source.name} is compressed by another method than deflate")
+        surplus += entry.file_size
+        limits.ZIP_BYTES.check(f"expanding {name} in {source.name}", surplus)
         try:
-            member = Source(archive.read(path))
+            with archive.open(entry) as file:
+                member = Source(file.read(entry.file_size + 1))
         except Exception as error:
             raise ModelError(f"cannot read {name} in {source.name}: {error}") from None
         member.name = f"{name} in {source.name}"

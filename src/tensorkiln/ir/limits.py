@@ -61,9 +61,9 @@ RUN_BYTES = Limit("TENSORKILN_RUN_BYTES", "bytes", _machine_memory)
 """The intermediate tensors and the outputs of one run."""
 FOLDING_BYTES = Limit("TENSORKILN_FOLDING_BYTES", "bytes", 1 << 30)
 """What loading computes beyond a multiple of the weights that the file holds."""
-NESTING = Limit("TENSORKILN_NESTING", "levels", 32)
+NESTING = Limit("TENSORKILN_NESTING", "levels", 64)
 """Subgraphs and function calls within each other."""
 NODES = Limit("TENSORKILN_NODES", "nodes", 1_000_000)
 """With functions inlined and each operator taken apart into core operators."""
-ZIP_BYTES = Limit("TENSORKILN_ZIP_BYTES", "bytes", 1 << 30)
+ZIP_BYTES = Limit("TENSORKILN_ZIP_BYTES", "bytes", 256 << 20)
 """What a zip's members expand to beyond a multiple of the zip's own size."""

@@ -20,6 +20,9 @@ INT8, INT16, INT32, INT64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 UINT8, UINT16, UINT32, UINT64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
 FLOAT16, FLOAT32, FLOAT64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
 
+HIGHEST_RANK = 32
+"""NumPy broadcasts no more axes."""
+
 _KINDS: dict[str, Kind] = {"b": "bool", "i": "signed", "u": "unsigned", "c": "complex", "O": "string"}
 
 

@@ -11,6 +11,7 @@ from tensorkiln.formats.importer import checked
 from tensorkiln.formats.onnx import nodes as onnx_nodes
 from tensorkiln.formats.tflite import nodes as tflite_nodes
 from tensorkiln.formats.tflite import state
+from tensorkiln.ir import limits
 from tensorkiln.ir.graph import Graph, Node, Origin, Value
 from tensorkiln.ir.program import Program
 from tensorkiln.ir.types import BOOL, UINT8, Array, UnknownType
@@ -27,7 +28,6 @@ _RESTORERS: dict[str, Callable[[Mapping[str, Any], tuple[bool, ...], int], Unres
     **dict.fromkeys(state.KINDS, state.restore),
 }
 _WIRING = ("inputs", "captured", "outputs", "origins")
-_DEEPEST_NESTING = 64
 
 
 def read_program(container: Container, document: Mapping[str, Any]) -> Program:
@@ -52,7 +52,7 @@ def _entry(table: Sequence[Item], number: Any, what: str) -> Item:
 
 class _Tables:
     def __init__(self, container: Container, document: Mapping[str, Any]) -> None:
-        self._container, self._arrays = container, document["arrays"]
+        self._container, self._arrays, self._node_count = container, document["arrays"], 0
         self._constants = [Value.of(self._array(number), checked(name, str)) for name, number in document["constants"]]
         self._origins = [Origin(checked(operator, str), checked(name, str)) for operator, name in document["origins"]]
 
@@ -67,8 +67,9 @@ class _Tables:
 
     def graph(self, document: Mapping[str, Any], depth: int) -> tuple[Graph, list[Value]]:
         """With its own values, by number."""
-        if depth > _DEEPEST_NESTING:
-            raise ValueError(f"subgraphs are nested more than {_DEEPEST_NESTING} deep")
+        self._node_count += len(document["nodes"])
+        limits.NODES.check("the model", self._node_count)
+        limits.NESTING.check("the nesting of subgraphs", depth)
         graph = Graph()
         values = [graph.add_input(UnknownType(), checked(name, str)) for name in document["inputs"]]
         for stored in document["nodes"]:

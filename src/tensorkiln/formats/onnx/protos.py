@@ -11,6 +11,7 @@ import onnx
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.onnx.dtypes import dtype_of
 from tensorkiln.formats.source import Source
+from tensorkiln.ir import limits
 from tensorkiln.ir.narrow_types import BFLOAT16
 from tensorkiln.ir.program import Port
 from tensorkiln.ir.types import BOOL, STRING, Array
@@ -52,6 +53,7 @@ def _external_data(tensor: onnx.TensorProto, source: Source) -> memoryview:
 
 def read_sparse_tensor(tensor: onnx.SparseTensorProto, source: Source) -> Array:
     values, indices = read_tensor(tensor.values, source), read_tensor(tensor.indices, source)
+    limits.FOLDING_BYTES.check(f"the sparse tensor {tensor.values.name!r}", math.prod(tensor.dims) * values.itemsize)
     try:
         dense = np.zeros(tuple(tensor.dims), values.dtype)
         (dense.reshape(-1) if indices.ndim == 1 else dense)[indices if indices.ndim == 1 else tuple(indices.T)] = values

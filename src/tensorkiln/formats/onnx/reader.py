@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,16 +12,18 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.formats.expansion import check_expansion
 from tensorkiln.formats.onnx import protos
 from tensorkiln.formats.onnx.nodes import is_too_new, unresolved, usable_importer
 from tensorkiln.formats.onnx.wire import parse_model
 from tensorkiln.formats.source import Source
+from tensorkiln.ir import limits
 from tensorkiln.ir.graph import Graph, Node, Origin, Value
 from tensorkiln.ir.program import Program
 from tensorkiln.ir.types import Array, UnknownType
 from tensorkiln.ops.unresolved import Closure
 
-_DEEPEST_NESTING = 64
+_FunctionName = tuple[str, str, str]
 
 
 def read_onnx(source: Source, fed: Collection[str] = ()) -> Program:
@@ -32,7 +35,8 @@ def read_onnx(source: Source, fed: Collection[str] = ()) -> Program:
     if not model.graph.output or not (model.opset_import or 0 < model.ir_version < 3):
         raise ModelError(f"{source.name} is not a model, or is cut short: it has no outputs or no operator set")
     functions = {(_domain(item.domain), item.name, item.overload): item for item in model.functions}
-    context = _Context(source, functions, {"": 1} | _opsets(model.opset_import))
+    _check_expansion(model.graph, functions)
+    context = _Context(source, functions, {"": 1} | _opsets(model.opset_import), iter(range(limits.NODES.most)))
     scope = _Scope(Graph())
     constants = {item.name: protos.read_tensor(item, source, raw) for item, raw in initializers if item.name not in fed}
     parameters = _read_graph(model.graph, scope, context, constants)
@@ -42,6 +46,18 @@ def read_onnx(source: Source, fed: Collection[str] = ()) -> Program:
     outputs = [protos.read_port(info.name, info.type) for info in model.graph.output]
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     return Program(scope.graph, inputs, outputs, scope.values, metadata)
+
+
+def _check_expansion(graph: onnx.GraphProto, functions: Mapping[_FunctionName, onnx.FunctionProto]) -> None:
+    graphs = [graph]
+
+    def contents(body: int | _FunctionName) -> tuple[int, list[int | _FunctionName]]:
+        nodes, first = (graphs[body] if isinstance(body, int) else functions[body]).node, len(graphs)
+        graphs.extend(item.g for node in nodes for item in node.attribute if item.HasField("g"))
+        names = ((_domain(node.domain), node.op_type, node.overload) for node in nodes)
+        return len(nodes), [*range(first, len(graphs)), *(name for name in names if name in functions)]
+
+    check_expansion(0, contents)
 
 
 def _domain(name: str) -> str:
@@ -92,16 +108,17 @@ class _Scope:
 @dataclass(frozen=True)
 class _Context:
     source: Source
-    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    functions: Mapping[_FunctionName, onnx.FunctionProto]
     opsets: Mapping[str, int]
+    allowed_nodes: Iterator[int]
+    """Graphs that are passed to functions, and the standard's own functions, are counted only as they are read."""
     arguments: Mapping[str, tuple[onnx.AttributeProto, _Context]] = field(default_factory=dict)
     """The attributes of the function call being inlined, each with the context that it was written in."""
     caller: Origin | None = None
     depth: int = 0
 
     def nested(self, **changes: Any) -> _Context:
-        if self.depth == _DEEPEST_NESTING:
-            raise ModelError(f"functions or subgraphs are nested more than {self.depth} deep, or are recursive")
+        limits.NESTING.check("the nesting of functions or subgraphs", self.depth + 1)
         return replace(self, depth=self.depth + 1, **changes)
 
 
@@ -123,14 +140,16 @@ def _read_graph(
 
 def _read_nodes(nodes: Sequence[onnx.NodeProto], scope: _Scope, context: _Context) -> None:
     """A node that comes before what it uses waits for it: not every exporter sorts."""
-    waiting: dict[str, list[onnx.NodeProto]] = {}
-    queue = deque(nodes)
+    waiting: dict[str, list[tuple[onnx.NodeProto, Iterator[str]]]] = {}
+    queue = deque((node, iter(node.input)) for node in nodes)
     while queue:
-        node = queue.popleft()
+        node, unchecked = queue.popleft()
         try:
+            for name in itertools.filterfalse(scope.is_absent, unchecked):
+                scope.find(name)
             results = _read_node(node, scope, context)
         except _UndefinedError as error:
-            waiting.setdefault(error.name, []).append(node)
+            waiting.setdefault(error.name, []).append((node, unchecked))
             continue
         for name, value in zip(node.output, results, strict=False):
             if name in scope.values:
@@ -143,6 +162,8 @@ def _read_nodes(nodes: Sequence[onnx.NodeProto], scope: _Scope, context: _Contex
 
 
 def _read_node(node: onnx.NodeProto, scope: _Scope, context: _Context) -> Sequence[Value]:
+    if next(context.allowed_nodes, None) is None:
+        raise limits.NODES.refusal("the model")
     domain, name = _domain(node.domain), protos.text(node.op_type)
     origin = context.caller or Origin(name, node.name or next(iter(node.output), ""))
     operands = [None if scope.is_absent(item) else scope.find(item) for item in node.input]

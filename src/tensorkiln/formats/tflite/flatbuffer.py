@@ -18,6 +18,7 @@ from tensorkiln.formats.tflite import CIRCLE
 Item = TypeVar("Item")
 
 _SCHEMA_VERSION = 3
+_OFFSET_BYTES = 4
 _SEE_BUILTIN_CODE = 127
 _EXTERNAL_BUFFERS_SLOT = 22  # a field of TFLite's model that Circle's schema lacks
 _TFLITE_TYPES = {19: "INT2", 20: "UINT4", 21: "FLOAT8_E4M3FN", 22: "FLOAT8_E5M2"}
@@ -76,6 +77,18 @@ def text(string: bytes | None) -> str:
     return (string or b"").decode(errors="replace")
 
 
+def _check_counts(root: Any, size: int) -> None:
+    """Lists may overlap, so that unpacking a small file would take the square of its size."""
+    subgraphs, signatures = (
+        map(root.Subgraphs, range(root.SubgraphsLength())),
+        map(root.SignatureDefs, range(root.SignatureDefsLength())),
+    )
+    entries = sum(each.TensorsLength() + each.OperatorsLength() for each in subgraphs)
+    entries += sum(each.InputsLength() + each.OutputsLength() for each in signatures)
+    if entries * _OFFSET_BYTES > size:
+        raise ValueError(f"{size} bytes cannot hold {entries} tensors and operators")
+
+
 class File:
     """`model` is the schema's object tree, whose vectors are views of `data`."""
 
@@ -85,6 +98,7 @@ class File:
         """Starts the name of each variable, to keep it apart from those of other files in one program."""
         with _unpacking(name):
             root = _schema().Model.Model.GetRootAs(data)
+            _check_counts(root, len(data))
             self.model: Any = _schema().Model.ModelT.InitFromObj(root)
             slot = root._tab.Offset(_EXTERNAL_BUFFERS_SLOT)
             if not self.is_circle and slot and root._tab.VectorLen(slot):
@@ -152,5 +166,22 @@ class File:
 def flexible_options(encoded: bytes) -> dict[str, Any]:
     """The options of most custom operators are a FlexBuffers map."""
     with _unpacking("the map of its options"):
-        options = dict(flexbuffers.Loads(encoded)) if encoded else {}
-    return {name: tuple(option) if isinstance(option, list) else option for name, option in options.items()}
+        if not encoded:
+            return {}
+        options, budget = flexbuffers.GetRoot(encoded), iter(range(len(encoded)))
+        return dict(_flexible(options, budget))
+
+
+def _flexible(reference: Any, budget: Iterator[int]) -> Any:
+    """Each item takes a byte or more, unless lists share their items, which can make exponentially many."""
+    if next(budget, None) is None:
+        raise ValueError("it has more items than bytes")
+    if reference.IsMap:
+        table = reference.AsMap
+        return {key.AsKey: _flexible(item, budget) for key, item in zip(table.Keys, table.Values, strict=True)}
+    if reference.IsVector or reference.IsTypedVector:
+        return tuple(
+            _flexible(item, budget) for item in (reference.AsVector if reference.IsVector else reference.AsTypedVector)
+        )
+    plain = reference.Value
+    return tuple(plain) if isinstance(plain, list) else plain

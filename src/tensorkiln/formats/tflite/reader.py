@@ -6,6 +6,7 @@ they use as further operands, and gives them back as further results.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.formats.expansion import check_expansion
 from tensorkiln.formats.tflite import state
 from tensorkiln.formats.tflite.flatbuffer import File, item, numbers, text
 from tensorkiln.formats.tflite.nodes import Operation, no_importer
@@ -24,12 +26,14 @@ from tensorkiln.ir.types import UnknownType
 from tensorkiln.ops.unresolved import Closure, Unresolved
 
 _ABSENT = -1
-_DEEPEST_NESTING = 16
+_TENSORS_OF_A_NODE = 8
 
 
 def read_tflite(data: memoryview, name: str, signature: str | None = None, namespace: str = "") -> Program:
     file = File(data, name, namespace)
-    scope = _Scope(file, (_signature_subgraph(file, signature),))
+    main = _signature_subgraph(file, signature)
+    check_expansion(main, functools.partial(_contents, file))
+    scope = _Scope(file, (main,))
     inputs, outputs = scope.declared(scope.stored.inputs), scope.declared(scope.stored.outputs)
     if not outputs:
         raise ModelError(f"{name} is damaged: it has no outputs")
@@ -58,13 +62,22 @@ def _signature_subgraph(file: File, signature: str | None) -> int:
     return known[signature]
 
 
+def _contents(file: File, index: int) -> tuple[int, list[int]]:
+    """Each use of a subgraph reads its tensors again, so very many of those count as nodes too."""
+    stored = item(file.model.subgraphs, index, "subgraph")
+    operators = stored.operators or ()
+    tables = (vars(table) for each in operators if (table := each.builtinOptions or each.builtinOptions2))
+    count = max(len(operators), len(stored.tensors or ()) // _TENSORS_OF_A_NODE)
+    return count, [table[name] for table in tables for name in table if name.endswith("SubgraphIndex")]
+
+
 class _Scope:
     """One use of a subgraph. `path` holds the indices of the subgraphs that lead to it, and last its own."""
 
     def __init__(self, file: File, path: tuple[int, ...], graph: Graph | None = None) -> None:
         self.file, self.path, self.graph = file, path, graph or Graph()
-        if len(self.path) > _DEEPEST_NESTING or self.path[-1] in self.path[:-1]:
-            raise ModelError(f"subgraphs are nested more than {_DEEPEST_NESTING} deep, or are recursive")
+        if self.path[-1] in self.path[:-1]:
+            raise ModelError("the model's subgraphs are recursive")
         self.stored = item(self.file.model.subgraphs, self.path[-1], "subgraph")
         self.tensors = read_tensors(self.file, self.stored)
         self.values: dict[Tensor, Value] = {}

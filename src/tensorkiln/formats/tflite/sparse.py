@@ -9,17 +9,18 @@ import numpy as np
 
 from tensorkiln.errors import ModelError
 from tensorkiln.formats.tflite.flatbuffer import numbers
+from tensorkiln.ir import limits
 from tensorkiln.ir.types import INT64, Array
 
 _DENSE = 0
-_MOST_ELEMENTS = 2**31
 
 
 def densified(elements: Array, shape: tuple[int, ...], sparsity: Any) -> Array:
     order, blocked, levels = numbers(sparsity.traversalOrder), numbers(sparsity.blockMap), sparsity.dimMetadata or ()
     rank, count = len(shape), math.prod(shape)
-    if sorted(order) != list(range(rank + len(blocked))) or len(levels) != len(order) or count > _MOST_ELEMENTS:
+    if sorted(order) != list(range(rank + len(blocked))) or len(levels) != len(order):
         raise ModelError(f"its sparse axes {order} do not fit the shape {shape}")
+    limits.FOLDING_BYTES.check(f"a sparse tensor of the shape {shape}", count * elements.itemsize)
     extents, strides = list(shape), [math.prod(shape[axis + 1 :]) for axis in range(rank)]
     for position, axis in enumerate(blocked):
         block = levels[order.index(rank + position)].denseSize
@@ -30,6 +31,10 @@ def densified(elements: Array, shape: tuple[int, ...], sparsity: Any) -> Array:
         extents[axis], strides[axis] = extents[axis] // block, strides[axis] * block
     offsets: Array = np.zeros(1, INT64)
     for axis, level in zip(order, levels, strict=True):
+        if level.format == _DENSE:
+            limits.FOLDING_BYTES.check(
+                "the index of a sparse tensor", (len(offsets) + 1) * extents[axis] * INT64.itemsize
+            )
         offsets = _children(offsets, level, extents[axis], strides[axis])
     if len(offsets) != len(elements):
         raise ModelError(f"its buffer has {len(elements)} elements, where its sparse indices name {len(offsets)}")

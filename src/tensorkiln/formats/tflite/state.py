@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tensorkiln import compose
-from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.importer import checked
 from tensorkiln.formats.tflite.nodes import describe_tensor, restore_tensor
 from tensorkiln.formats.tflite.tensors import Tensor
@@ -19,7 +19,6 @@ from tensorkiln.ir.types import INT8, UnknownType
 from tensorkiln.ops.unresolved import Unresolved
 
 _FETCH, _FETCH_INITIALISED, _KEEP = KINDS = "fetch state", "fetch initialised state", "keep state"
-_MOST_ELEMENTS = 2**31
 
 
 class Effect(Unresolved):
@@ -59,8 +58,7 @@ def _title(name: str) -> str:
 
 def _fetching(name: str, declared: Tensor) -> Unresolved:
     def build() -> Value:
-        if math.prod(declared.shape) > _MOST_ELEMENTS:
-            raise ModelError(f"its shape is {declared.shape}")
+        compose.builder().spend_folding(math.prod(declared.shape) * np.dtype(declared.dtype).itemsize)
         initial = np.zeros(declared.shape, declared.dtype) if declared.constant is None else declared.constant
         if declared.constant is None and declared.is_variable and declared.dtype == INT8 and declared.quantization:
             initial = initial + declared.quantization.zero_point

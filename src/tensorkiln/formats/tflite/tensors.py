@@ -14,8 +14,21 @@ from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.tflite.flatbuffer import File, numbers, text
 from tensorkiln.formats.tflite.ggml import GGML_TYPES, decode_ggml
 from tensorkiln.formats.tflite.sparse import densified
+from tensorkiln.ir.limits import LimitError
 from tensorkiln.ir.program import Port
-from tensorkiln.ir.types import FLOAT32, INT8, INT64, STRING, UINT8, Array, DType, is_integer, kind_of, value_range
+from tensorkiln.ir.types import (
+    FLOAT32,
+    HIGHEST_RANK,
+    INT8,
+    INT64,
+    STRING,
+    UINT8,
+    Array,
+    DType,
+    is_integer,
+    kind_of,
+    value_range,
+)
 
 _NUMPY_TYPES = "BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 FLOAT16 FLOAT32 FLOAT64 COMPLEX64 COMPLEX128"
 DTYPES: dict[str, DType] = {
@@ -27,7 +40,6 @@ DTYPES: dict[str, DType] = {
     "STRING": STRING,
 }
 _PACKED_BITS = {"INT2": 2, "INT4": 4, "UINT4": 4}
-_HIGHEST_RANK = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,8 +105,8 @@ def _read_tensor(file: File, stored: Any, name: str) -> Tensor:
     shape, signature, type_name = numbers(stored.shape), numbers(stored.shapeSignature), file.type_name(stored.type)
     if len(signature) != len(shape):
         signature = shape
-    if min(shape, default=0) < -1 or len(shape) > _HIGHEST_RANK:
-        raise ModelError(f"its shape is {shape[: _HIGHEST_RANK + 1]}")
+    if min(shape, default=0) < -1 or len(shape) > HIGHEST_RANK:
+        raise ModelError(f"its shape is {shape[: HIGHEST_RANK + 1]}")
     signature = tuple(-1 if declared < 0 else size for size, declared in zip(shape, signature, strict=True))
     shape = tuple(map(abs, shape))
     tensor = Tensor(name, type_name, DTYPES.get(type_name), shape, signature, is_variable=stored.isVariable)
@@ -112,6 +124,8 @@ def _read_tensor(file: File, stored: Any, name: str) -> Tensor:
             constant = _read_constant(data, tensor, stored.sparsity)
             tensor = replace(tensor, constant=constant, dtype=constant.dtype)
         return replace(tensor, quantization=_read_quantization(stored.quantization, tensor))
+    except LimitError:
+        raise
     except UnsupportedError as error:
         return replace(tensor, gap=f"{error} ({name!r})")
 

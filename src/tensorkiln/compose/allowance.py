@@ -1,0 +1,56 @@
+"""Holds one specialisation to the limits, so that a small file cannot ask for a large amount of work."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.ir import limits
+from tensorkiln.ir.graph import Graph
+from tensorkiln.ir.types import HIGHEST_RANK, Array, TensorType, Type
+from tensorkiln.ops.unresolved import Unresolved
+
+_FOLDED_PER_WEIGHT = 32  # a 4-bit weight that is unpacked, cast, shifted, scaled and transposed takes nearly this
+_NUMBER_BYTES = 8
+
+
+class Allowance:
+    def __init__(self, source: Graph) -> None:
+        self._tensor_bytes, self._nodes_left = limits.TENSOR_BYTES.most, limits.NODES.most
+        self._folding_left = limits.FOLDING_BYTES.most + _FOLDED_PER_WEIGHT * sum(_weight_bytes(source))
+
+    def admit(self, types: Iterable[Type]) -> None:
+        for type in types:
+            if isinstance(type, TensorType):
+                if type.rank > HIGHEST_RANK:
+                    raise UnsupportedError(f"a tensor of {type.rank} axes, where {HIGHEST_RANK} is the most")
+                if (size := _reach(type)) > self._tensor_bytes:
+                    raise limits.TENSOR_BYTES.refusal(f"the tensor {type}", size)
+
+    def spend_node(self) -> None:
+        self._nodes_left -= 1
+        if self._nodes_left < 0:
+            raise limits.NODES.refusal("the model")
+
+    def spend_folding(self, size: int) -> None:
+        self._folding_left -= size
+        if self._folding_left < 0:
+            raise limits.FOLDING_BYTES.refusal("folding constants")
+
+
+def _reach(type: TensorType) -> int:
+    """The bytes with each open or empty axis as 1: strides and loops are as long in a tensor that has no elements."""
+    return math.prod(abs(size) or 1 for size in type.shape if isinstance(size, int)) * type.dtype.itemsize
+
+
+def _weight_bytes(source: Graph) -> Iterator[int]:
+    arrays: dict[int, Array] = {}
+    for node in source.walk():
+        attributes = node.operator.attributes.values() if isinstance(node.operator, Unresolved) else ()
+        yield sum(_NUMBER_BYTES * len(item) for item in attributes if isinstance(item, tuple))
+        held = (*attributes, *(value.constant for value in node.inputs))
+        arrays |= {id(item): item for item in held if isinstance(item, np.ndarray)}
+    yield from (array.nbytes for array in arrays.values())
