@@ -13,6 +13,7 @@ from tensorkiln._feeds import Intake
 from tensorkiln._variants import MOST_VARIANTS, Shelf, Variant
 from tensorkiln.backends import Backend
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
+from tensorkiln.ir.faults import contained
 from tensorkiln.ir.interpreter import BrokenGuardError
 from tensorkiln.ir.program import ENTROPY_STATE, Port, Program
 from tensorkiln.ir.types import Array
@@ -156,6 +157,7 @@ class Model:
                 self._put_first(variant)
             return variant
 
+    @contained("compiling the model")
     def _compile(self, arrays: Sequence[Any] | None, state: State) -> Variant | None:
         """None where the structure depends on inputs that are not at hand."""
         from tensorkiln.compose.examples import NeedsExampleError

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorkiln.backends import bind_inputs
 from tensorkiln.ir.deadlines import interpreting_until
+from tensorkiln.ir.faults import contained
 from tensorkiln.ir.graph import Graph
 from tensorkiln.ir.interpreter import run_graph
 
@@ -18,6 +19,7 @@ class ReferenceExecutable:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
 
+    @contained("running the model")
     def run(self, arrays: Sequence[Any], deadline: float | None = None) -> list[Any]:
         bindings = bind_inputs([value.type for value in self._graph.inputs], arrays)
         with interpreting_until(deadline):
