@@ -77,6 +77,8 @@ def test_the_end_of_the_context_is_reported(model, tiny):
     assert reply.finish_reason == "context"
     with pytest.raises(InputError, match="the prompt has 640 tokens: a context of 640"):
         model.generate("x" * 633)
+    with pytest.raises(InputError, match="the prompt has 1000000 characters: a context of 640"):
+        model.generate("x" * 10**6, raw=True)
     with pytest.raises(InputError, match="at most 640"):
         load_language_model(tiny.folder, context=641)
 

@@ -42,10 +42,11 @@ def streamed(tokenizer, tokens, preceding=(), stops=()):
     return [*(stream.add(token) for token in tokens if not stream.is_stopped), stream.finish()]
 
 
-def test_half_a_character_is_never_given():
+@pytest.mark.parametrize("preceding", [None, ()])
+def test_half_a_character_is_never_given(preceding):
     text = "né 日本🙂\ufffd!"
-    assert [*filter(None, streamed(byte_tokenizer(), text.encode()))] == [*"né 日本🙂", "\ufffd!"]
-    assert "".join(streamed(byte_tokenizer(), "a🙂".encode()[:-1])) == "a"
+    assert [*filter(None, streamed(byte_tokenizer(), text.encode(), preceding))] == [*"né 日本🙂", "\ufffd!"]
+    assert "".join(streamed(byte_tokenizer(), "a🙂".encode()[:-1], preceding)) == "a"
 
 
 def test_text_is_held_only_while_it_may_become_a_stop():

@@ -7,11 +7,15 @@ import os
 from typing import TYPE_CHECKING
 
 from tensorkiln._loading import choose_backend
-from tensorkiln.errors import UnsupportedError
+from tensorkiln.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from tensorkiln._llm.model import LanguageModel
     from tensorkiln._llm.sources import Opened
+
+
+class ContextError(InputError):
+    """A prompt is too long."""
 
 
 def load_language_model(

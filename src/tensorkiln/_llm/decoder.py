@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from tensorkiln._llm.rerun import Rerun, can_rerun
 from tensorkiln._llm.sources import Opened
 from tensorkiln._model import Model
 from tensorkiln._variants import CacheShelf
@@ -17,7 +18,7 @@ from tensorkiln.backends import Backend
 from tensorkiln.backends.reference import ReferenceBackend
 from tensorkiln.errors import Error, UnsupportedError
 from tensorkiln.ir.program import Port, Program
-from tensorkiln.ir.types import FLOAT32, Array
+from tensorkiln.ir.types import FLOAT32, INT64, Array
 from tensorkiln.storage.cache import Cache
 
 if TYPE_CHECKING:
@@ -65,6 +66,12 @@ class Decoder:
         self._is_in_place = CAPACITY in (pasts[0].shape or ())
         self._pasts = [_blank(port, context if self._is_in_place else 0) for port in pasts]
         self._tokens: list[int] = []
+        self._rerun: Rerun | None = None
+        singles = {port.name: np.zeros(np.shape(STEP_INPUTS[port.name]([0], 0)), port.dtype) for port in self._steps}
+        self._singles = list(singles.values())
+        self._token, self._position, self._length = (  # views are quicker to write through than arrays
+            singles.get(name, np.zeros(1, INT64)).reshape(1).data for name in (TOKENS, POSITIONS, LENGTH)
+        )
 
     def keep_prefix(self, tokens: Sequence[int]) -> int:
         """Forgets all but the tokens that these begin with, and returns how many those are."""
@@ -89,6 +96,18 @@ class Decoder:
         self._pasts = presents
         self._tokens += tokens
         return np.asarray(logits[0], FLOAT32)
+
+    def step(self, token: int) -> Array:
+        """The logits after one more token, which follows a call of `extend`. The next step overwrites them."""
+        if self._rerun is None and self._is_in_place and can_rerun(variant := self._model._variants[0]):
+            self._rerun = Rerun(variant, self._singles + self._pasts)
+        start = len(self._tokens)
+        self._token[0], self._position[0], self._length[0] = token, start, start + 1
+        if self._rerun is None or (logits := self._rerun()) is None:
+            self._rerun = None
+            return cast("Array", self.extend([token])[-1])
+        self._tokens.append(token)
+        return np.asarray(logits, FLOAT32).ravel()
 
 
 def _blank(port: Port, length: int) -> Array:

@@ -8,12 +8,27 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tensorkiln._llm.folders import CONFIG, GENAI_CONFIG, Folder
+from tensorkiln._llm.folders import CONFIG, GENAI_CONFIG, Folder, names_folder
 from tensorkiln._llm.sampling import Sampling
 from tensorkiln.errors import InputError, ModelError
+from tensorkiln.formats.source import Source
+from tensorkiln.storage.container import Container, is_container
 
 METADATA_KEY = "tensorkiln.language_model"
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+def is_language_model(name: str) -> bool:
+    """Whether it names a language model's folder, or a .kiln file that was saved from one."""
+    if names_folder(name):
+        return True
+    return is_container((source := Source(name)).data) and METADATA_KEY in saved_metadata(source)
+
+
+def saved_metadata(source: Source) -> dict[str, str]:
+    container = Container(source.data, source.name)
+    with container.decoding():
+        return dict(container.index["program"]["metadata"])
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from tensorkiln._llm import ContextError
 from tensorkiln._llm.decoder import CHUNK_TOKENS, Decoder, compile_decoder
 from tensorkiln._llm.sampling import Sampler, check_count
 from tensorkiln._llm.sources import Opened
@@ -34,7 +35,7 @@ class LanguageModel:
         """The most tokens that a prompt and its reply may have together."""
         self.has_chat_template = bool(opened.description.chat_template)
         self._model = compile_decoder(opened, backend)
-        self._vocabulary = Vocabulary(opened.description)
+        self._vocabulary = Vocabulary(opened.description, context)
         self._idle: deque[Decoder] = deque(maxlen=1)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -84,7 +85,7 @@ class LanguageModel:
         plan = _Plan(
             tokens,
             Sampler(sampling, seed, tokens),
-            TextStream(vocabulary.decode, tokens if is_raw else (), [end for end in ends if isinstance(end, str)]),
+            vocabulary.stream(tokens if is_raw else (), [end for end in ends if isinstance(end, str)]),
             vocabulary.stop_tokens.union(end for end in ends if isinstance(end, int)),
             max_tokens,
             self.context,
@@ -116,10 +117,6 @@ class LanguageModel:
             yield decoder
         finally:
             self._idle.append(decoder)
-
-
-class ContextError(InputError):
-    """A prompt is too long."""
 
 
 @dataclass(frozen=True)
@@ -209,12 +206,12 @@ def _steps(
             decoder.extend(prompt[start : start + CHUNK_TOKENS])
             progress.prompt_seconds += time.perf_counter() - began
             yield ""
-        pending = prompt[starts[-1] :]
         while True:
             began = time.perf_counter()
-            tokens.append(token := plan.sampler.choose(decoder.extend(pending)[-1]))
+            logits = decoder.step(tokens[-1]) if tokens else decoder.extend(prompt[starts[-1] :])[-1]
+            tokens.append(token := plan.sampler.choose(logits))
             is_end = token in plan.stop_tokens
-            piece, pending = "" if is_end else stream.add(token), [token]
+            piece = "" if is_end else stream.add(token)
             if len(tokens) == 1:
                 progress.prompt_seconds += time.perf_counter() - began
             else:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 
 from tensorkiln._llm.architecture import read_architecture
 from tensorkiln._llm.checkpoint import INDEX, WEIGHTS, Checkpoint, open_shards
-from tensorkiln._llm.description import Description, interpreting
+from tensorkiln._llm.description import Description, interpreting, saved_metadata
 from tensorkiln._llm.folders import CONFIG, GENAI_CONFIG, Folder, folder_around, names_folder, open_folder
 from tensorkiln._loading import read_opened
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.source import Source
 from tensorkiln.ir.program import Program
-from tensorkiln.storage.container import Container, is_container
+from tensorkiln.storage.container import is_container
 
 _BITS = {"f32": None, "int8": 8, "int4": 4}
 
@@ -60,9 +60,7 @@ def _open_file(name: str, folder: Folder | None, weights: str | None) -> Opened:
         raise UnsupportedError(f"{name} is not a .kiln or ONNX file: name a checkpoint by its folder")
     source = Source(name)
     if is_container(source.data):
-        container = Container(source.data, source.name)
-        with container.decoding():
-            description = Description.from_metadata(container.index["program"]["metadata"], name)
+        description = Description.from_metadata(saved_metadata(source), name)
     else:
         description = Description.from_folder(folder or folder_around(name))
     return Opened(description, lambda: read_opened(source, None, None, None), [source])

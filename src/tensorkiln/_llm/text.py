@@ -8,26 +8,33 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders
 
+from tensorkiln._llm import ContextError
 from tensorkiln._llm.description import Description
 from tensorkiln._llm.templates import ChatTemplate
 from tensorkiln.errors import InputError, ModelError
 
 Messages: TypeAlias = Sequence[Mapping[str, str]]
+Tokens: TypeAlias = tuple[int, ...]
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+_MOST_REMEMBERED_PIECES = 1 << 14
 
 
 class Vocabulary:
-    def __init__(self, description: Description) -> None:
-        self._description, self._tokenizer = description, _parse(description.tokenizer)
+    def __init__(self, description: Description, context: int) -> None:
+        self._description, self._tokenizer, self._context = description, _parse(description.tokenizer), context
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_tokens: dict[str, int] = {token.content: at for at, token in added.items() if token.special}
         longest_first = sorted(self.special_tokens, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         end = self.special_tokens.get(description.special_tokens.get("eos_token", ""))
         self.stop_tokens = frozenset([*description.stop_tokens, *([] if end is None else [end])])
-        self.decode: Callable[[list[int]], str] = self._tokenizer.decode
+        self._decode = functools.lru_cache(_MOST_REMEMBERED_PIECES)(self._tokenizer.decode)
+
+    def stream(self, preceding: Sequence[int], stops: Sequence[str]) -> TextStream:
+        is_plain = isinstance(self._tokenizer.decoder, decoders.ByteLevel)
+        return TextStream(self._decode, None if is_plain else preceding, stops)
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:
@@ -41,8 +48,20 @@ class Vocabulary:
         tokenizer.encode_special_tokens = True
         return tokenizer
 
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._tokenizer.get_vocab()), default=1)
+
+    def _check_length(self, text: str) -> None:
+        """Tokenising takes some hundred bytes of memory for each character, so a hopeless text is refused first."""
+        if len(text) > 16 * self._context and len(text) > self._longest_token * self._context:
+            raise ContextError(
+                f"the prompt has {len(text)} characters: a context of {self._context} tokens is too short"
+            )
+
     def encode(self, text: str) -> list[int]:
         """As it is: the names of special tokens stand for them, and the tokenizer may put its own in front."""
+        self._check_length(text)
         return _encode(self._tokenizer, text, is_whole=True)
 
     def encode_chat(self, messages: Messages) -> list[int]:
@@ -53,13 +72,16 @@ class Vocabulary:
         def disguised(text: str) -> str:
             return self._special.sub(lambda match: f"{mark}{match[0].encode().hex()}-", text)
 
+        def restored(text: str) -> str:
+            return re.sub(rf"{mark}(\w+)-", lambda match: bytes.fromhex(match[1]).decode(), text)
+
         text = self._template.render([{key: disguised(text) for key, text in item.items()} for item in messages])
+        self._check_length(restored(text))
         if mark not in text:
             return _encode(self._tokenizer, text)
         tokens = []
         for place, part in enumerate(self._special.split(text)):
-            literal = re.sub(rf"{mark}(\w+)-", lambda match: bytes.fromhex(match[1]).decode(), part)
-            tokens += [self.special_tokens[part]] if place % 2 else _encode(self._literal_tokenizer, literal)
+            tokens += [self.special_tokens[part]] if place % 2 else _encode(self._literal_tokenizer, restored(part))
         return tokens
 
 
@@ -93,18 +115,19 @@ def _check_messages(messages: Messages) -> None:
 class TextStream:
     """Turns tokens into text as they come. It holds back half a character, and whatever may become a stop string."""
 
-    def __init__(self, decode: Callable[[list[int]], str], preceding: Sequence[int], stops: Sequence[str]) -> None:
-        """A token's text depends on those before it: the first of a text may lose its space."""
-        self._decode, self._stops = decode, stops
-        self._window, self._known, self._held = list(preceding), len(preceding), ""
+    def __init__(self, decode: Callable[[Tokens], str], preceding: Sequence[int] | None, stops: Sequence[str]) -> None:
+        """`preceding` is None unless a token's text depends on those before it, as where the first loses its space."""
+        self._decode, self._stops, self._looks_back = decode, stops, preceding is not None
+        self._given: Tokens = tuple(preceding or ())
+        self._waiting: Tokens = ()
+        self._held = ""
         self.is_stopped = False
 
     def add(self, token: int) -> str:
-        self._window.append(token)
+        self._waiting += (token,)
         if not (fresh := self._fresh()) or fresh.endswith(_REPLACEMENT):
             return ""
-        del self._window[: self._known]
-        self._known = len(self._window)
+        self._given, self._waiting = self._waiting if self._looks_back else (), ()
         return self._release(fresh) if self._stops else fresh
 
     def finish(self) -> str:
@@ -112,7 +135,7 @@ class TextStream:
         return "" if self.is_stopped else self._release(self._fresh().rstrip(_REPLACEMENT)) + self._held
 
     def _fresh(self) -> str:
-        return self._decode(self._window)[len(self._decode(self._window[: self._known])) :]
+        return self._decode(self._given + self._waiting)[len(self._decode(self._given)) :]
 
     def _release(self, fresh: str) -> str:
         text = self._held + fresh

@@ -24,6 +24,9 @@ class Metrics:
         self.run_seconds = Histogram(
             "tensorkiln_run_seconds", "The time of each run.", ["model"], registry=registry, buckets=_SECONDS
         )
+        self.generated_tokens = Counter(
+            "tensorkiln_generated_tokens", "The tokens of a language model's replies.", ["model"], registry=registry
+        )
         self.batch_requests = Histogram(
             "tensorkiln_batch_requests", "The requests in each run.", ["model"], registry=registry, buckets=_REQUESTS
         )

@@ -7,6 +7,9 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Scope
+
+from tensorkiln._llm import ContextError
 
 
 def to_json(document: Any) -> bytes:
@@ -18,8 +21,17 @@ def json_response(document: Any, status: int = 200, headers: Mapping[str, str] |
     return Response(to_json(document), status, headers, "application/json")
 
 
-def refusal(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
-    return json_response({"error": message}, status, headers)
+def openai_error(status: int, message: str, code: str | None = None) -> dict[str, Any]:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def refusal(
+    scope: Scope, status: int, message: str, headers: Mapping[str, str] | None = None, code: str | None = None
+) -> Response:
+    """In the form of the protocol that the request's path belongs to."""
+    is_openai = scope["path"].startswith("/v1/")
+    return json_response(openai_error(status, message, code) if is_openai else {"error": message}, status, headers)
 
 
 def busy(message: str) -> HTTPException:
@@ -30,12 +42,13 @@ async def on_refusal(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     is_the_routers = error.detail in ("Not Found", "Method Not Allowed")
     message = f"there is no endpoint {request.method} {request.scope['path']}" if is_the_routers else error.detail
-    return refusal(error.status_code, message, error.headers)
+    return refusal(request.scope, error.status_code, message, error.headers)
 
 
 async def on_bad_input(request: Request, error: Exception) -> Response:
-    return refusal(400, str(error))
+    code = "context_length_exceeded" if isinstance(error, ContextError) else None
+    return refusal(request.scope, 400, str(error), code=code)
 
 
 async def on_fault(request: Request, error: Exception) -> Response:
-    return refusal(500, f"the server failed with {type(error).__name__}: its log has the details")
+    return refusal(request.scope, 500, f"the server failed with {type(error).__name__}: its log has the details")

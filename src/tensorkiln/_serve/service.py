@@ -49,7 +49,8 @@ class Service:
             if self._lets_in(scope):
                 await routed(scope, receive, counted)
             else:
-                refused = responses.refusal(401, "the bearer token is missing or wrong", {"WWW-Authenticate": "Bearer"})
+                challenge = {"WWW-Authenticate": "Bearer"}
+                refused = responses.refusal(scope, 401, "the bearer token is missing or wrong", challenge)
                 await refused(scope, receive, counted)
 
         return guarded

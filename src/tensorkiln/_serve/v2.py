@@ -35,7 +35,8 @@ def v2_routes(service: Service, runners: Sequence[Runner]) -> list[Route]:
     def find(request: Request) -> _Endpoint:
         name, wanted = request.path_params["name"], request.path_params.get("version", VERSION)
         if name not in endpoints:
-            raise HTTPException(404, f"there is no model {name!r}: the server has {', '.join(map(repr, endpoints))}")
+            others = ", ".join(map(repr, endpoints)) or "only language models, at /v1/chat/completions"
+            raise HTTPException(404, f"there is no model {name!r}: the server has {others}")
         if wanted != VERSION:
             raise HTTPException(404, f"model {name!r} has no version {wanted!r}: its only one is {VERSION}")
         return endpoints[name]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tensorkiln._llm import ContextError
 from tensorkiln.cli.language_options import Context, Weights, load_visibly
 from tensorkiln.cli.options import AsJson, ModelOptions
 from tensorkiln.cli.terminal import printable, show_error, show_json
@@ -109,8 +110,6 @@ def _stream(reply: Reply) -> None:
 
 
 def _chat(ask: Callable[[Any], Reply], opening: list[dict[str, str]]) -> None:
-    from tensorkiln._llm.model import ContextError
-
     messages = opening
     for line in _lines():
         if line.strip() == "/clear":

@@ -15,11 +15,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tensorkiln._llm.folders import names_folder
+from tensorkiln.cli.language_options import Context, Weights, load_visibly
 from tensorkiln.cli.options import ModelOptions, with_model_options
 from tensorkiln.cli.terminal import printable, show
 from tensorkiln.errors import Error
 
 if TYPE_CHECKING:
+    from tensorkiln._llm.model import LanguageModel
     from tensorkiln._serve.batching import Batching
 
 _TOKEN_VARIABLE = "TENSORKILN_TOKEN"
@@ -42,11 +45,19 @@ def serve(
         int, typer.Option(min=1, metavar="N", help="Join requests up to this many rows; 1 joins none.")
     ] = 32,
     workers: Annotated[int, typer.Option(min=1, metavar="N", help="How many runs of a model go on at once.")] = 1,
+    weights: Weights = None,
+    context: Context = None,
 ) -> None:
-    """Serve models over HTTP, by the Open Inference Protocol v2. Each is named by its file's stem."""
+    """Serve models over HTTP, by the Open Inference Protocol v2. Each is named by its file's stem.
+
+    A language model, given as for `generate`, answers OpenAI's /v1/chat/completions.
+    """
     if not all(map(importlib.util.find_spec, _PACKAGES)):
         raise Error("serving needs more packages: pip install 'tensorkiln[serve]'")
+    from tensorkiln._llm.description import is_language_model
+    from tensorkiln._serve.chat import chat_routes
     from tensorkiln._serve.listening import listen, serve_until_stopped, url_of
+    from tensorkiln._serve.replier import Replier
     from tensorkiln._serve.runner import Runner
     from tensorkiln._serve.service import Service
     from tensorkiln._serve.v2 import v2_routes
@@ -56,9 +67,16 @@ def serve(
     with listen(host, port) as listener, ExitStack() as stack:
         if token is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             warnings.warn(f"there is no token, so anyone who can reach {host} can run the models", stacklevel=1)
-        runners = []
+        language_models = {name for name, path in paths.items() if is_language_model(path)}
+        if not language_models and (weights, context) != (None, None):
+            raise Error("--weights and --context apply to language models, and none is given")
+        runners, repliers = [], []
         for name, path in paths.items():
             own = replace(options, model=path)
+            if name in language_models:
+                replier = Replier(name, _load_for_chat(name, own, weights, context), service.metrics, workers)
+                repliers.append(stack.enter_context(closing(replier)))
+                continue
             runner = Runner(name, own.load(), _plan_batching(name, own, max_batch), service.metrics, workers)
             runners.append(stack.enter_context(closing(runner)))
 
@@ -66,16 +84,32 @@ def serve(
             show(f"Serving on {url_of(listener)}")
             sys.stdout.flush()
 
-        serve_until_stopped(service.application(v2_routes(service, runners)), listener, announce)
+        routes = v2_routes(service, runners) + chat_routes(service, repliers)
+        serve_until_stopped(service.application(routes), listener, announce)
 
 
 def _by_name(paths: Sequence[str]) -> dict[str, str]:
     named: dict[str, str] = {}
     for path in paths:
-        if (name := printable(Path(os.path.abspath(path)).stem)) in named:
+        if (name := printable(_name_of(path))) in named:
             raise Error(f"{named[name]} and {path} would both be named {name!r}: rename one, or link to it")
         named[name] = path
     return named
+
+
+def _name_of(path: str) -> str:
+    """A dot in the name of a language model's folder, as in Qwen2.5, starts no suffix."""
+    if not names_folder(path):
+        return Path(os.path.abspath(path)).stem
+    return Path(os.path.abspath(path)).name if os.path.isdir(path) else path.removeprefix("hf://").rstrip("/")
+
+
+def _load_for_chat(name: str, options: ModelOptions, weights: str | None, context: int | None) -> LanguageModel:
+    model = load_visibly(options, weights, context)
+    if not model.has_chat_template:
+        raise Error(f"{options.model} has no chat template, so it cannot answer chat completions")
+    show(f"{name}: chat at /v1/chat/completions, with a context of {model.context} tokens")
+    return model
 
 
 def _chosen_token(given: str | None) -> str | None:
