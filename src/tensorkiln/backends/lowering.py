@@ -22,6 +22,7 @@ from tensorkiln.ops.movement import Concat, Reshape
 from tensorkiln.ops.sizes import Check
 
 Derived = TypeVar("Derived")
+_FARTHEST_DESTINATION = 64  # nodes; each takes a few frames of Python's stack
 
 
 class WrittenKernel(Protocol):
@@ -53,6 +54,7 @@ class BaseLowering:
         self._copies: dict[Hashable, Any] = {}
         self._unchecked: deque[Node] = deque()
         self._positions: dict[Node, int] = {}
+        self._looked_ahead = 0
 
     # Graphs
 
@@ -180,6 +182,14 @@ class BaseLowering:
     def _destination(self, value: Value) -> View | None:
         if value in self._destinations:
             return self._destinations[value]
+        if self._looked_ahead == _FARTHEST_DESTINATION:
+            return None
+        self._looked_ahead += 1
+        view = self._place_among_users(value)
+        self._looked_ahead -= 1
+        return view
+
+    def _place_among_users(self, value: Value) -> View | None:
         for user in () if is_opaque(value.type) else value.users:
             is_sole_use = len(value.users) == 1 and user.graph and user.inputs[0] is value
             generator = self._generators.find(user) if is_sole_use else None

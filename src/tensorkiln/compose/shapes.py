@@ -15,6 +15,8 @@ from tensorkiln.ops.indexing import Gather
 from tensorkiln.ops.movement import Concat, Expand, Pad, PadMode, Reshape, Slice, Transpose, replace_axis
 from tensorkiln.ops.sizes import Iota
 
+_MOST_PARTS = 128
+
 
 def reshape(x: Value, shape: Sequence[Size]) -> Value:
     """One size may be -1, now or at run time: it takes what the others leave."""
@@ -105,6 +107,9 @@ def iota(count: Size) -> Value:
 
 
 def concat(values: Sequence[Value], axis: int) -> Value:
+    """Many parts are joined as a tree, since each change to an input of a node costs as much as all its inputs."""
+    if len(values) > _MOST_PARTS:
+        return concat([concat(values[at : at + _MOST_PARTS], axis) for at in range(0, len(values), _MOST_PARTS)], axis)
     return values[0] if len(values) == 1 else apply(Concat(axis_of(values[0], axis)), *values)
 
 

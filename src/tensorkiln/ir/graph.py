@@ -70,7 +70,7 @@ class Value:
 
     def replace_with(self, other: Value) -> None:
         for user in list(self.users):
-            user.set_inputs([other if value is self else value for value in user.inputs])
+            user.replace_input(self, other)
 
     def __repr__(self) -> str:
         return f"<{self.name or 'value'}: {self.type}>"
@@ -142,6 +142,9 @@ class Node:
         for value in self.inputs:
             value.users[self] = None
 
+    def replace_input(self, old: Value, new: Value) -> None:
+        self.set_inputs([new if value is old else value for value in self.inputs])
+
     def symbols_used(self) -> frozenset[Symbol]:
         """The symbols that must be bound before this node runs."""
         sizes = [size for value in self.outputs if isinstance(value.type, TensorType) for size in value.type.shape]
@@ -162,6 +165,37 @@ class Return(Operator):
     """Uses a graph's outputs, so that being an output is having one more user."""
 
 
+class _End(Node):
+    """Replaces one of very many outputs without going through the rest."""
+
+    __slots__ = ("_frozen", "_positions", "_values")
+
+    def __init__(self) -> None:
+        super().__init__(Return(), (), ())
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        if self._frozen is None:
+            self._frozen = tuple(self._values)
+        return self._frozen
+
+    @inputs.setter
+    def inputs(self, values: tuple[Value, ...]) -> None:
+        self._frozen: tuple[Value, ...] | None = values
+        self._values = list(values)
+        self._positions: dict[Value, list[int]] = {}
+        for position, value in enumerate(values):
+            self._positions.setdefault(value, []).append(position)
+
+    def replace_input(self, old: Value, new: Value) -> None:
+        del old.users[self]
+        new.users[self], self._frozen = None, None
+        positions = self._positions.pop(old)
+        self._positions.setdefault(new, []).extend(positions)
+        for position in positions:
+            self._values[position] = new
+
+
 class Graph:
     """Nodes in an order in which they can run.
 
@@ -170,7 +204,7 @@ class Graph:
 
     def __init__(self) -> None:
         self.inputs: list[Value] = []
-        self.end = Node(Return(), (), ())
+        self.end: Node = _End()
         self.donations: dict[int, Value] = {}
         """For some outputs, by position, an input whose array the caller gives up, so that it may hold that output."""
 

@@ -18,6 +18,7 @@ from tensorkiln.ops.sizes import Check
 
 Kind = TypeVar("Kind", bound=Operator)
 RuleFunction = Callable[..., Value | None]
+_MOST_ORIGINS = 128  # or a long chain that shrinks to one node would take the square of its length
 
 
 @dataclass
@@ -121,7 +122,7 @@ def remove_if_unused(node: Node, heir: Node | None = None) -> None:
             stack += [value.producer for value in node.inputs if value.producer]
             node.graph.remove(node)
             if heir:
-                heir.origins = tuple(dict.fromkeys(node.origins + heir.origins))
+                heir.origins = tuple(dict.fromkeys(node.origins + heir.origins))[-_MOST_ORIGINS:]
 
 
 def _with_known_sizes(value: Value, type: Type) -> Value:
