@@ -29,8 +29,8 @@ def verify(graph: Graph, outer_symbols: Iterable[Symbol] = ()) -> None:
     defined = set(graph.inputs)
     for node in [*graph, graph.end]:
         for value in node.inputs:
-            _expect(value.constant is not None or value in defined, node, f"uses {value} before it is defined")
-            _expect(node in value.users, node, f"is not among the users of {value}")
+            _expect(value.constant is not None or value in defined, node, "uses {} before it is defined", value)
+            _expect(node in value.users, node, "is not among the users of {}", value)
         if node is graph.end:
             break
         _expect(node.symbols_used() <= bound, node, "uses a size before it is bound")
@@ -40,13 +40,13 @@ def verify(graph: Graph, outer_symbols: Iterable[Symbol] = ()) -> None:
             raise InvalidGraphError(f"{node.operator.name} from {node.describe()}: {error}") from error
         _expect(len(inferred) == len(node.outputs), node, "has the wrong number of results")
         for type, value in zip(inferred, node.outputs, strict=True):
-            _expect(compatible(type, value.type), node, f"gives {type}, not {value.type}")
+            _expect(compatible(type, value.type), node, "gives {}, not {}", type, value.type)
         defined.update(node.outputs)
         bound.update(node.operator.binds)
         for subgraph in node.operator.subgraphs:
             verify(subgraph, bound)
 
 
-def _expect(condition: bool, node: Node, complaint: str) -> None:
+def _expect(condition: bool, node: Node, complaint: str, *shown: object) -> None:
     if not condition:
-        raise InvalidGraphError(f"{node.operator.name} from {node.describe()} {complaint}")
+        raise InvalidGraphError(f"{node.operator.name} from {node.describe()} {complaint.format(*shown)}")
