@@ -4,6 +4,7 @@ assert_like_reference(lambda x, w: compose.matmul(x, w), opened(left, 0), consta
 """
 
 import math
+import os
 from dataclasses import dataclass, field
 
 import ml_dtypes
@@ -92,8 +93,8 @@ def build(function, *operands):
 
 
 def compile_for_cpu(graph, target=None, threads=1):
-    """Runs the verifier after each pass."""
-    backend = CpuBackend(target, threads)
+    """Runs the verifier after each pass. A run raises `StrayAccessError` if a kernel strays from its buffers."""
+    backend = CpuBackend(target, threads, guarded=os.name == "posix")
     run_passes(backend.passes, graph, verified=True)
     return backend.load(backend.generate(graph))
 

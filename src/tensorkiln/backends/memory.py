@@ -56,13 +56,13 @@ def lifetimes(steps: Sequence[Step]) -> dict[Buffer, list[int]]:
     return spans
 
 
-def plan_memory(steps: Sequence[Step]) -> MemoryPlan:
+def plan_memory(steps: Sequence[Step], largest_fixed: int = LARGEST_FIXED_BUFFER) -> MemoryPlan:
     """Prefers the memory freed last, which is the likeliest to be in cache."""
     plan = MemoryPlan()
     occupied: list[tuple[int, int, int]] = []  # (offset, end, last step), by offset
     slots: list[tuple[int, int]] = []  # (last step, estimated size)
     for buffer, (first, last) in lifetimes(steps).items():
-        if buffer.kind == "temporary" and isinstance(buffer.size, int) and buffer.size <= LARGEST_FIXED_BUFFER:
+        if buffer.kind == "temporary" and isinstance(buffer.size, int) and buffer.size <= largest_fixed:
             occupied = [region for region in occupied if region[2] >= first]
             size, offset = aligned(buffer.size), 0
             for start, end, _ in occupied:

@@ -27,8 +27,13 @@ class CpuBackend:
         precision: str = "f32",
         *,
         timed: bool = False,
+        guarded: bool = False,
     ) -> None:
-        """A `Target` need not run on this CPU. With `timed`, the machine code also counts each kernel's cycles."""
+        """A `Target` need not run on this CPU. With `timed`, the machine code also counts each kernel's cycles.
+
+        With `guarded`, a run is slow, and raises an AssertionError if a kernel strays from its buffers.
+        """
+        self.guarded = guarded
         self.target, self.timed = target if isinstance(target, Target) else choose_target(target), timed
         self.threads = min(threads or available_cpus(), MOST_THREADS)
         self._is_default_target = target is None
@@ -55,9 +60,13 @@ class CpuBackend:
         """For a graph that has been through the passes."""
         from tensorkiln.backends.cpu.compiler import generate
 
-        return generate(graph, self.target, self.threads, release_source, timed=self.timed)
+        return generate(graph, self.target, self.threads, release_source, timed=self.timed, guarded=self.guarded)
 
     def load(self, compiled: Compiled) -> CpuExecutable:
+        if self.guarded:
+            from tensorkiln.backends.cpu.guards import GuardedExecutable
+
+            return GuardedExecutable(compiled, self.threads)
         executable = CpuExecutable(compiled, self.threads)
         release_compiler_memory()
         return executable

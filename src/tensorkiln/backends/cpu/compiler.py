@@ -50,10 +50,10 @@ class Written:
 
 
 def generate(
-    graph: Graph, target: Target, threads: int, release_source: Callable[[], None], *, timed: bool
+    graph: Graph, target: Target, threads: int, release_source: Callable[[], None], *, timed: bool, guarded: bool
 ) -> Compiled:
     with KernelBatches(target) as batches:
-        written = write_functions(graph, target, threads, release_source, batches.add, timed=timed)
+        written = write_functions(graph, target, threads, release_source, batches.add, timed=timed, guarded=guarded)
         objects = [
             *batches.objects(),
             compile_object(module_text(written.entries), target, optimise=written.is_short),
@@ -69,10 +69,11 @@ def write_functions(
     on_new_kernel: Callable[[str, Code], None] = lambda name, code: None,
     *,
     timed: bool = False,
+    guarded: bool = False,
     owns_outputs: bool = False,
 ) -> Written:
     """With `owns_outputs`, no output is early: each is published, and none lies in an input."""
-    lowering = Lowering(target, threads, Constants(release_source), kernels.copy, fall_back)
+    lowering = Lowering(target, threads, Constants(release_source, apart=guarded), kernels.copy, fall_back)
     shapes = [value.shape for value in graph.inputs if isinstance(value.type, TensorType)]
     lowering.bound = set(symbols.symbols_in(size for shape in shapes for size in shape))
     given = sorted(lowering.bound, key=lambda symbol: symbol.serial)
@@ -96,12 +97,12 @@ def write_functions(
         if owns_outputs or position not in early:
             lowering.steps.append(steps.Publish(position, view))
     early = {} if owns_outputs else early
-    plan = plan_memory(lowering.steps)
+    plan = plan_memory(lowering.steps, largest_fixed=-1) if guarded else plan_memory(lowering.steps)
     externals = [view.buffer for view in (*inputs, *early.values()) if view.buffer]
     schedule = Schedule(target, plan, externals, given, timed=timed)
     entries = {"run": schedule.write(lowering.steps, threads), "run_on_arrays": schedule.array_entry("run")}
     is_short = sum(1 for _ in steps.walk(lowering.steps)) <= _LONGEST_OPTIMISED_SCHEDULE
-    for key in ("arena", "host", "threads"):
+    for key in ("arena", "threads"):
         schedule.frame.word(key)
     compiled = Compiled(
         objects=(),

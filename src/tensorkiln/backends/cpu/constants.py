@@ -19,7 +19,9 @@ _BLOCK_BYTES = 1 << 28  # address space only: a page is taken when it is first w
 class Constants:
     """Tensors lie in the order in which they are added, so that prefetching past one reaches the next."""
 
-    def __init__(self, release_source: Callable[[], None]) -> None:
+    def __init__(self, release_source: Callable[[], None], *, apart: bool = False) -> None:
+        """With `apart`, each tensor has a block of exactly its size."""
+        self._apart = apart
         self._release_source, self._unreleased = release_source, 0
         self.blocks: dict[Buffer, Array] = {}
         self._used = 0
@@ -39,10 +41,10 @@ class Constants:
             self._unreleased = 0
         self._unreleased += size
         buffer = next(reversed(self.blocks), None)
-        if buffer is None or self._used + size > len(self.blocks[buffer]):
+        if self._apart or buffer is None or self._used + size > len(self.blocks[buffer]):
             self.blocks = self.used_blocks()
             buffer, self._used = Buffer("constant"), 0
-            self.blocks[buffer] = allocate_pages(max(size, _BLOCK_BYTES))
+            self.blocks[buffer] = np.zeros(size, np.uint8) if self._apart else allocate_pages(max(size, _BLOCK_BYTES))
         start, self._used = self._used, self._used + aligned(size)
         place = self.blocks[buffer][start : start + size].view(dtype).reshape(shape)
         return View.dense(buffer, dtype, shape, start // dtype.itemsize), place

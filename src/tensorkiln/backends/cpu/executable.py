@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import ctypes
+import math
 import struct
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,11 @@ from tensorkiln.backends.cpu.pool import the_pool
 from tensorkiln.backends.cpu.recycling import SMALLEST_RECYCLED_BYTES, Recycler
 from tensorkiln.backends.failures import OUT_OF_MEMORY
 from tensorkiln.backends.handles import is_opaque, stored_type
-from tensorkiln.errors import Error, InputError
+from tensorkiln.errors import DeadlineError, Error, InputError
 from tensorkiln.ir import symbols
 from tensorkiln.ir.deadlines import check_deadline
 from tensorkiln.ir.interpreter import BrokenGuardError
+from tensorkiln.ir.limits import RUN_BYTES
 from tensorkiln.ir.types import INT64, Array, DType
 
 _MOST_REMEMBERED_SHAPES = 256
@@ -44,24 +46,27 @@ class Arena:
         record = memoryview(self.words).cast("B").cast("q")[frame.word("host") :]
         self.host = Host(record, pool.library, pool.ticks, compiled.host_calls)
         self.recyclers = [Recycler() for _ in compiled.outputs]
-        self._slots = [frame.word("slots") + runtime.SLOT_WORDS * slot for slot in range(compiled.slot_count)]
+        self.slots = [frame.word("slots") + runtime.SLOT_WORDS * slot for slot in range(compiled.slot_count)]
         self._lendable = compiled.lendable
         self.lent: dict[int, Array] = {}
         self._free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(pool.library.address("tensorkiln_free"))
-        weakref.finalize(self, _free_slots, self._free, self.words, self._slots).atexit = False
+        weakref.finalize(self, _free_slots, self._free, self.words, self.slots).atexit = False
 
     def lend(self) -> None:
         """Lets the run write each large output of unknown size into memory that the caller can keep, if it fits."""
         for position, slot in self._lendable.items():
             if (size := self.recyclers[position].latest_size) >= SMALLEST_RECYCLED_BYTES:
                 block = self.lent[position] = self.recyclers[position].take(size)
-                word = self._slots[slot]
+                word = self.slots[slot]
                 self._free(self.address + 8 * word)
                 self.words[word + runtime.SLOT_DATA] = block.ctypes.data
                 self.words[word + runtime.SLOT_CAPACITY] = len(block)
 
+    def free_slots(self) -> None:
+        _free_slots(self._free, self.words, self.slots)
+
     def take_back(self) -> None:
-        _free_slots(self._free, self.words, [self._slots[self._lendable[position]] for position in self.lent])
+        _free_slots(self._free, self.words, [self.slots[self._lendable[position]] for position in self.lent])
         self.lent.clear()
 
     def own(self, position: int, address: int, dtype: DType, shape: tuple[int, ...]) -> Array:
@@ -83,13 +88,15 @@ def _free_slots(free: Callable[[int], None], words: Any, slots: Sequence[int]) -
 
 
 class CpuExecutable:
-    def __init__(self, compiled: Compiled, threads: int) -> None:
+    def __init__(self, compiled: Compiled, threads: int, replaced: Mapping[str, int] | None = None) -> None:
+        """`replaced` has the addresses of functions that stand in for the runtime's."""
+        self._empty: Callable[[tuple[int, ...], DType], Array] = np.empty
         self._threads = min(threads, compiled.threads)
         self.compiled, self.fallbacks, self._pool = compiled, compiled.fallbacks, the_pool()
         imports = {name: self._pool.library.address(name) for name in runtime.EXPORTS} | PYTHON_FUNCTIONS
-        self._library = Library(compiled.objects, ["run_on_arrays"], imports)
+        self._library = Library(compiled.objects, ["run_on_arrays"], {**imports, **(replaced or {})})
         self._enter = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(self._library.address("run_on_arrays"))
-        self._fill = struct.Struct(f"{len(compiled.inputs) + len(compiled.early) + len(compiled.given)}q").pack_into
+        self._fill = struct.Struct(f"{len(compiled.inputs) + len(compiled.early) + len(compiled.given) + 1}q").pack_into
         self._has_objects = compiled.needs_python
         self._all_early = len(compiled.early) == len(compiled.outputs)
         self._published = sorted(set(range(len(compiled.outputs))).difference(compiled.early, compiled.donated))
@@ -114,7 +121,7 @@ class CpuExecutable:
                 if not held[position].flags.writeable:
                     held[position] = held[position].copy()
             results = [
-                np.empty(shape, dtype)
+                self._empty(shape, dtype)
                 if size < SMALLEST_RECYCLED_BYTES
                 else np.ndarray(shape, dtype, arena.recyclers[position].take(size))
                 for position, shape, dtype, size in wanted
@@ -126,10 +133,13 @@ class CpuExecutable:
                 check_deadline(deadline)
                 arena.host.set_deadline(deadline)
             if status := self._enter(arena.address):
-                raise self._error(status, arena)
+                raise self._error(status, arena, sum(size for *_, size in wanted))
             return results if self._all_early else self._collect(results, held, arena)
         except MemoryError as error:
             raise Error(f"out of memory: {error}") from None
+        except (DeadlineError, KeyboardInterrupt):
+            arena.free_slots()  # which an endless loop may have grown without end
+            raise
         finally:
             arena.host.objects.clear()
             if deadline is not None:
@@ -139,20 +149,28 @@ class CpuExecutable:
             self.arenas.append(arena)
 
     def _plan(self, shapes: tuple[Any, ...], arrays: Sequence[Any]) -> Any:
-        """The symbols' values and the outputs to allocate. A size is negative only if a check is about to fail."""
+        """The symbols' values and then the slots' allowance, and the outputs to allocate.
+
+        A size is negative only if a check is about to fail.
+        """
         bindings = bind_inputs(self.compiled.inputs, arrays)
         wanted = []
         for position in self.compiled.early:
             type = stored_type(self.compiled.outputs[position])
             shape = tuple(max(symbols.evaluate(size, bindings), 0) for size in type.shape)
-            size = symbols.evaluate(symbols.product(shape) * type.dtype.itemsize, {})
-            if size >= 2**62:
+            if math.prod(filter(None, shape)) * type.dtype.itemsize >= 2**62:  # NumPy refuses it even if empty
                 raise Error(f"out of memory: an output would have the shape {shape}")
-            wanted.append((position, shape, type.dtype, size))
+            wanted.append((position, shape, type.dtype, math.prod(shape) * type.dtype.itemsize))
+        allowance = self._room_left(sum(size for *_, size in wanted)) + 1
         if len(self._plans) >= _MOST_REMEMBERED_SHAPES:
             self._plans.clear()
-        plan = self._plans[shapes] = ([bindings[symbol] for symbol in self.compiled.given], wanted)
+        plan = self._plans[shapes] = ([*(bindings[symbol] for symbol in self.compiled.given), allowance], wanted)
         return plan
+
+    def _room_left(self, size: int) -> int:
+        """Under the limit, beside the buffers of fixed sizes and `size` more bytes."""
+        RUN_BYTES.check("out of memory: the run", needed := self.compiled.arena_size + size)
+        return RUN_BYTES.most - needed
 
     def _with_handles(self, arrays: Sequence[Any], objects: list[Any]) -> list[Array]:
         objects += [*self.compiled.opaque_constants, *arrays]
@@ -173,9 +191,12 @@ class CpuExecutable:
             results[position] = copy.deepcopy(arena.host.objects[int(array)]) if is_opaque(type) else array
         return [results[position] for position in range(len(results))]
 
-    def _error(self, status: int, arena: Arena) -> Exception:
+    def _error(self, status: int, arena: Arena, output_bytes: int) -> Exception:
         failure = self.compiled.failures[status - 1]
         message = failure.message.format(*arena.words[1 : 1 + DETAIL_WORDS])
         if failure == OUT_OF_MEMORY:
+            arena.free_slots()
+            self._plans.clear()  # they hold the limit, which the caller may now raise
+            self._room_left(output_bytes + arena.words[2])
             return Error(f"out of memory: {message}")
         return BrokenGuardError(message) if failure.is_guard else InputError(f"{failure.place}: {message}")

@@ -42,7 +42,7 @@ CLAIM, FUNCTION, ARGUMENTS, THREADS, ASLEEP, LOCK, POOL, NUMBER = range(8)
 SLOT_WORDS = 3
 SLOT_DATA, SLOT_CAPACITY, SLOT_BLOCK = range(SLOT_WORDS)
 MOST_TASKS = 2**31 - 1
-EXPORTS = ("tensorkiln_worker", "tensorkiln_launch", "tensorkiln_reserve", "tensorkiln_free")
+EXPORTS = ("tensorkiln_worker", "tensorkiln_launch", "tensorkiln_grow", "tensorkiln_reserve", "tensorkiln_free")
 
 # A pause is 20 to 50 ns, so a worker sleeps 0.2 ms or so after a run, and some 3 ms into a serial step.
 _SPINS_BETWEEN_RUNS, _SPINS_WITHIN_A_RUN, _SPINS_BEFORE_YIELDING = 1 << 13, 1 << 17, 1 << 11
@@ -191,13 +191,34 @@ def _launch(target: Target) -> Code:
     return code
 
 
+def _grow() -> Code:
+    """grow(allowance, slot count, slot, bytes, keep) -> 0, or the bytes in all that the slots needed in vain.
+
+    The slots follow the word of their allowance, which their sum stays below unless it is zero. A slot that keeps its
+    content counts twice, since it is copied. Each gets room to spare, so that growth is rare.
+    """
+    code = Code(["ptr", "i64", "ptr", "i64", "i64"], "i64")
+    allowance, count, slot, size, keep = code.parameters
+    others, copies = Counter(code, 0 - (slot + SLOT_CAPACITY).load_integer()), keep + 1
+    for other in code.loop(0, count):
+        others.set(others.get() + (allowance + 1 + other * SLOT_WORDS + SLOT_CAPACITY).load_integer())
+    room = choose(allowance.load_integer() > 0, allowance.load_integer() - 1, 2**62) - others.get()
+    for _ in code.when(size * copies <= room):
+        capacity = smaller(size + size // choose(equal(keep, 0), 4, 1), room // copies)
+        granted = Integer(code, code.call("i64", "tensorkiln_reserve", *map(typed, (slot, capacity, keep))))
+        for _ in code.when(granted > 0):
+            code.leave(0)
+    code.leave(others.get() + size * copies)
+    return code
+
+
 def _reserve(target: Target) -> Code:
-    """reserve(slot, bytes, keep) -> whether it could. It leaves room to spare, so that growth is rare."""
+    """reserve(slot, bytes, keep) -> whether it could."""
     code = Code(["ptr", "i64", "i64"], "i64")
     slot, size, keep = code.parameters
     for _ in code.when(equal(keep, 0)):
         code.call("void", "tensorkiln_free", typed(slot))
-    capacity = larger(size + size // choose(equal(keep, 0), 4, 1), ALIGNMENT)
+    capacity = larger(size, ALIGNMENT)
     block = Pointer(code, code.call("ptr", "malloc", typed(capacity + ALIGNMENT)), UINT8)
     address = Integer(code, code.value(f"ptrtoint {typed(block)} to i64"))
     for _ in code.when(equal(address, 0)):
@@ -226,5 +247,5 @@ def _free() -> Code:
 
 
 def runtime_functions(target: Target) -> dict[str, Code]:
-    functions = (_worker(target), _launch(target), _reserve(target), _free())
+    functions = (_worker(target), _launch(target), _grow(), _reserve(target), _free())
     return {"work": _work(), **dict(zip(EXPORTS, functions, strict=True))}

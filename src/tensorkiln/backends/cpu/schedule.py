@@ -52,7 +52,7 @@ class Schedule:
         self.failures: list[Failure] = []
         self.launches: list[steps.Launch] = []
         self._externals, self._given = externals, given
-        for key in (*externals, *given):
+        for key in (*externals, *given, "allowance"):
             self.frame.word(key)
         self.frame.word("slots", runtime.SLOT_WORDS * plan.slot_count)
         self._base: Pointer = self.code.parameters[0]
@@ -280,15 +280,16 @@ class Schedule:
         code, slot = self.code, self._slot(step.buffer)
         size = self._size(symbols.product(step.shape) * step.itemsize)
         impossible: Condition = False
-        if symbols.upper_bound(symbols.product(step.shape) * step.itemsize) > 2**62:
+        if symbols.upper_bound(symbols.product(step.shape) * step.itemsize) > 2**60:
             volume = f"{float(step.itemsize)}"
             for extent in step.shape:
                 volume = code.value(f"fmul double {volume}, {code.value(f'sitofp i64 {self._size(extent)} to double')}")
             impossible = Flag(code, code.value(f"fcmp ogt double {volume}, {_LARGEST_ALLOCATION:f}"))
         size = choose(impossible, int(_LARGEST_ALLOCATION) << 14, size)
         for _ in code.when(size > (slot + runtime.SLOT_CAPACITY).load_integer()):
-            granted = Integer(code, code.call("i64", "tensorkiln_reserve", *map(typed, (slot, size, int(step.keep)))))
-            self._fail_if(equal(granted, 0), OUT_OF_MEMORY, [size])
+            arguments = (self._word("allowance"), self.plan.slot_count, slot, size, int(step.keep))
+            lacking = Integer(code, code.call("i64", "tensorkiln_grow", *map(typed, arguments)))
+            self._fail_if(lacking > 0, OUT_OF_MEMORY, [size, lacking])
 
     def _poll(self) -> None:
         self._polled_at = self._cycles
