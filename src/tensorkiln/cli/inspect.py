@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -12,6 +14,8 @@ from tensorkiln._feeds import accept_feeds
 from tensorkiln._loading import choose_backend
 from tensorkiln.backends import bind_inputs
 from tensorkiln.cli import files
+from tensorkiln.cli.drawing import WRITERS
+from tensorkiln.cli.drawing.diagram import describe
 from tensorkiln.cli.options import AsJson, InputFiles, ModelOptions
 from tensorkiln.cli.summaries import Summary, summarise_port, type_text
 from tensorkiln.cli.terminal import progress, show, show_json, show_table
@@ -26,7 +30,7 @@ from tensorkiln.ir.types import INT64, Array, TensorType
 from tensorkiln.ops.control import If, Loop
 from tensorkiln.ops.unresolved import Unresolved
 
-_IMPORT = "import"
+_IMPORT, _ALL = "import", "all"
 _NEEDS_EXAMPLE = "the model's structure depends on its inputs: give example inputs"
 
 
@@ -34,7 +38,11 @@ def inspect(
     options: ModelOptions,
     inputs: InputFiles = None,
     after: Annotated[
-        str | None, typer.Option(metavar="PASS", help=f"Print the IR after {_IMPORT}, or after a pass of the backend.")
+        str | None, typer.Option(metavar="PASS", help=f"Print the IR after {_IMPORT}, a pass, or {_ALL} passes.")
+    ] = None,
+    drawing: Annotated[
+        Path | None,
+        typer.Option("--graph", metavar="FILE", help="Draw the file's graph, or the IR of --after, as .svg or .dot."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -44,10 +52,14 @@ def inspect(
     model needs if its structure depends on its inputs.
     """
     given = files.read_inputs(inputs)
+    if drawing:
+        _check_drawing(drawing, [options.model, *(item.path for item in given)])
     passes = [] if after is None else _passes_until(after, options)
     program = options.read()
     arrays = accept_feeds(program.inputs, files.to_feeds(given, program.inputs)) if given else None
     if after is None:
+        if drawing:
+            _draw(drawing, program, program.graph, _file_types(program, arrays))
         _report(program, arrays, as_json)
         return
     with progress(f"Rewriting {options.model}"):
@@ -57,10 +69,38 @@ def inspect(
             raise InputError(_NEEDS_EXAMPLE) from None
         for rewrite in passes:
             rewrite.run(graph)
+    if drawing:
+        _draw(drawing, program, graph, {})
     if as_json:
         show_json({"after": after, "ir": format_graph(graph)})
-    else:
+    elif not drawing:
         show(format_graph(graph))
+
+
+def _check_drawing(path: Path, sources: Sequence[str]) -> None:
+    if path.suffix.lower() not in WRITERS:
+        raise Error(f"cannot draw to {path}: its name must end in {' or '.join(WRITERS)}")
+    files.check_destination(path, sources, [path.suffix])
+
+
+def _draw(path: Path, program: Program, graph: Graph, types: Mapping[Value, str]) -> None:
+    with progress(f"Drawing {path}"):
+        text = WRITERS[path.suffix.lower()](describe(graph, types, [port.name for port in program.outputs]))
+    with files.replacing(path) as file:
+        file.write(text.encode())
+
+
+def _file_types(program: Program, arrays: Sequence[Any] | None) -> dict[Value, str]:
+    """Of the main graph's tensors: as they are computed or, if the model cannot be imported, as its ports declare."""
+    graph, outputs = program.graph, program.graph.outputs
+    declared = zip((*graph.inputs, *outputs), (*program.inputs, *program.outputs), strict=True)
+    types = {value: type_text(summarise_port(port)) for value, port in declared}
+    graph.set_outputs(computed := [value for node in graph for value in node.outputs if value.users])
+    with suppress(Error, NeedsExampleError):
+        results = specialise(program, arrays).graph.outputs
+        types |= {value: str(result.type) for value, result in zip(computed, results, strict=False)}
+    graph.set_outputs(outputs)
+    return types
 
 
 def _passes_until(last: str, options: ModelOptions) -> Sequence[Any]:
@@ -69,8 +109,10 @@ def _passes_until(last: str, options: ModelOptions) -> Sequence[Any]:
     backend = choose_backend(options.backend, options.threads, options.precision, options.target)
     passes: Sequence[Any] = getattr(backend, "passes", ())
     names = [rewrite.name for rewrite in passes]
+    if last == _ALL:
+        return passes
     if last not in names:
-        raise UnsupportedError(f"there is no pass {last!r}: --after takes {', '.join([_IMPORT, *names])}")
+        raise UnsupportedError(f"there is no pass {last!r}: --after takes {', '.join([_IMPORT, *names, _ALL])}")
     return passes[: names.index(last) + 1]
 
 
