@@ -8,6 +8,7 @@ from support.graphs import Case, Comparison, assert_like_reference, constant, op
 
 from tensorkiln import compose
 from tensorkiln.compose import windows
+from tensorkiln.ops.matmul import Attention
 from tensorkiln.ops.windows import Conv, Window
 
 FLOATS = [(np.float32, np.float32)] * 8 + [(np.float64, np.float64)]
@@ -167,3 +168,12 @@ def test_rows_of_a_transposed_batch_are_gathered_into_one_matrix():
     comparison = assert_like_reference(function, opened(x, 0, 1), constant(weights), depth=20)
     assert [launch.title for launch in comparison.compiled.compiled.launches] == ["copy", "matmul"]
     comparison.check(x[:1])
+
+
+@pytest.mark.parametrize("depths", [(0, 0), (16, 0), (0, 16)])
+def test_one_query_attends_with_no_depth(depths):
+    def attend(queries, keys, values):
+        return compose.apply(Attention(1.0), queries, compose.move_axis(keys, -1, -2), values)
+
+    shapes = (2, 1, depths[0]), (2, 3, depths[0]), (2, 3, depths[1])
+    assert_like_reference(attend, *(random_array(np.random.default_rng(0), shape) for shape in shapes))

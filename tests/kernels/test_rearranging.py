@@ -5,6 +5,7 @@ from support.graphs import assert_like_reference, opened
 from support.rewrites import floats
 
 from tensorkiln import InputError, compose
+from tensorkiln.ir import symbols
 from tensorkiln.ops.indexing import Resize
 
 WIDTHS = (np.float32, np.float32, np.uint8, np.int16, np.int64, bool)
@@ -79,3 +80,22 @@ def test_an_index_out_of_range_is_reported_and_the_next_run_is_sound(target, axi
         with pytest.raises(InputError, match=f"index {culprit} is out of range for an axis of size 20"):
             comparison.compiled.run([data, np.append(indices, culprit)])
     comparison.check()
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+def test_a_gather_of_empty_rows_checks_its_indices(is_open):
+    data = np.zeros((3, 0), np.float32)
+    comparison = assert_like_reference(compose.gather, opened(data) if is_open else data, np.int64([[2, -3]]))
+    with pytest.raises(InputError, match="index 3 is out of range for an axis of size 3"):
+        comparison.compiled.run([data, np.int64([[0, 3]])])
+
+
+def test_a_part_whose_place_is_read_after_it_is_computed():
+    def insert(x, y, position):
+        new, at = compose.exp(y), symbols.clamp(compose.size(position), 0, 6)
+        return compose.concat([compose.narrow(x, 0, 0, at), new, compose.narrow(x, 0, at, 6 - at)], 0)
+
+    x, y = floats(6, 4), floats(2, 4)
+    comparison = assert_like_reference(insert, x, y, np.int64(2))
+    for position in (0, 6):
+        comparison.check(x, y, np.int64(position))

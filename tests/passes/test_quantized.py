@@ -133,6 +133,18 @@ def test_what_stays_in_floats(function):
     assert_keeps(QUANTIZED, function, ROWS)
 
 
+@pytest.mark.parametrize(
+    ("signal", "window"),
+    [
+        (codes(1, 4, 2), Window((2,), (1,), (1,), (2,), (0,))),
+        (codes(1, 1, 2), Window((2,), (1,), (2,), (1,), (1,))),
+        (opened(codes(1, 0, 2)), Window((2,), (1,), (1,), (1,), (1,))),
+    ],
+)
+def test_a_window_that_may_hold_only_padding_stays_in_floats(signal, window):
+    assert_keeps(QUANTIZED, lambda x: max_pool(real(x), window), signal)
+
+
 def test_a_product_and_its_bias_become_integer_sums():
     def function(x):
         return matmul(real(x), real(WEIGHTS, SCALES, np.int8(0))) + real(np.int32([[100, -1]]), SCALES / 2, NO_OFFSET)

@@ -103,11 +103,26 @@ def quantize_before_moving(operator: Quantize, x: Value, scale: Value, zero_poin
     return compose.apply(found[0], *map(wanted.quantize, found[1]))
 
 
+def _may_select_from_nothing(operator: Operator, x: Value) -> bool:
+    """Padding that is computed from open sizes is always narrower than its window."""
+    if not isinstance(operator, Pool):
+        return isinstance(operator, Reduce) and any(symbols.lower_bound(x.shape[axis]) == 0 for axis in operator.axes)
+    window = operator.window
+    axes = zip(x.shape[1:-1], window.before, window.after, window.spans, window.dilations, strict=True)
+    for size, before, after, span, dilation in axes:
+        least, widths = symbols.lower_bound(size), [width for width in (before, after) if isinstance(width, int)]
+        if (max(widths, default=0) if least > 0 else sum(widths)) >= span:
+            return True
+        if dilation > max(least, 1) and (before, after) != (0, 0):  # the taps may step over the data
+            return True
+    return False
+
+
 @rule(Reshape, Transpose, Slice, Expand, Gather, Pool, Reduce, ArgExtreme)
 def dequantize_after_selecting(operator: Operator, x: Value, *others: Value) -> Value | None:
     if getattr(operator, "combiner", "maximum") not in ("minimum", "maximum") or not (found := per_tensor(x)):
         return None
-    if isinstance(operator, Reduce) and any(symbols.lower_bound(x.shape[axis]) == 0 for axis in operator.axes):
+    if _may_select_from_nothing(operator, x):
         return None  # the extreme of nothing is infinite
     selected = compose.apply(operator, found[0], *others)
     return selected if isinstance(operator, ArgExtreme) else found[1].dequantize(selected)

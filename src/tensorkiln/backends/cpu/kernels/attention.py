@@ -40,7 +40,9 @@ def attention(lowering: Lowering, job: Job) -> None:
     # The heads' results are stored side by side, which is how the next layer usually wants them.
     order = [0, rank - 2, *range(1, rank - 2), rank - 1] if rank > 3 else None
     output = lowering.views[job.output] = lowering.temporary(FLOAT32, shape, order)
-    multiply_adds = job.operator.multiply_adds([x.tensor for x in job.inputs], [job.output.tensor])
+    if output.count == 0:
+        return
+    multiply_adds = job.multiply_adds
     views = AttentionViews(
         queries, keys, values, [x.broadcast((*batch, length, positions)) for x in adjustments], output
     )

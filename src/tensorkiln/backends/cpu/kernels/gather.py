@@ -11,8 +11,9 @@ from tensorkiln.backends.cpu.lowering import Job, Lowering, lowers
 from tensorkiln.backends.cpu.vectors import Variable, Vectors
 from tensorkiln.backends.failures import Failure
 from tensorkiln.backends.numbers import Number
+from tensorkiln.backends.views import View, merge_axes
 from tensorkiln.ir import symbols
-from tensorkiln.ir.symbols import Size
+from tensorkiln.ir.symbols import Shape, Size
 from tensorkiln.ir.types import INT64
 from tensorkiln.ops.indexing import INDEX_OUT_OF_RANGE, Gather, Resize
 from tensorkiln.ops.movement import replace_axis
@@ -49,6 +50,15 @@ def _load_at(cursor: Cursor, place: int, offset: Number) -> Number:
     return vectors.gather(cursor.pointer(place), offsets, cursor.mask)
 
 
+def _check_indices(lowering: Lowering, indices: Sequence[View], extents: Shape, failure: Failure) -> None:
+    """For a gather of empty rows, whose own kernel visits no index."""
+    with lowering.kernel("check indices") as kernel:
+        indices = merge_axes(indices)
+        for position in kernel.tasks(indices[0].shape, 0):
+            for place, extent in enumerate(extents[: len(indices)]):
+                checked_position(Cursor(kernel, kernel.vectors(1), indices, position, None), place, extent, failure)
+
+
 @lowers(Gather, when=lambda job: all(is_native(index.dtype) for index in job.inputs[1:]))
 def gather(lowering: Lowering, job: Job) -> None:
     data, *indices = map(lowering.view, job.inputs)
@@ -57,6 +67,11 @@ def gather(lowering: Lowering, job: Job) -> None:
     kept = (*data.strides[:axis], *(0,) * indices[0].rank, *data.strides[indexed.stop :])
     views = [output, data.restrided(output.shape, kept), *(index.placed(axis, output.rank) for index in indices)]
     failure = lowering.failure(INDEX_OUT_OF_RANGE)
+    taken = symbols.product((*data.shape[:axis], *data.shape[indexed.stop :]))
+    for takes_nothing in lowering.cases(symbols.equal(taken, 0)):
+        if takes_nothing:
+            shape = output.shape[axis : axis + indices[0].rank]
+            _check_indices(lowering, [index.broadcast(shape) for index in indices], data.shape[axis:], failure)
     with lowering.kernel("gather") as kernel:
         kernel.touched.append(data.restrided((symbols.minimum(data.count, output.count),), (1,)))
         for cursor in traverse(kernel, views, 4 * len(indices)):

@@ -1,0 +1,1 @@
+"""Differential testing of a backend: random programs, the answers that they may give, and shrinking."""

@@ -1,0 +1,81 @@
+"""A random program is a short list of recipes and seeds, from which its graph is built."""
+
+from dataclasses import dataclass, replace
+
+from support.differential import layers  # noqa: F401  # registers its recipes
+from support.differential.recipes import RECIPES, drawn_recipe
+from support.differential.scene import MOST_ELEMENTS, Inputs, Scene, UnfitError, need
+from support.draws import Draw
+from tensorkiln import Error, compose
+from tensorkiln.ir.types import FLOAT32
+
+
+@dataclass(frozen=True)
+class Program:
+    """Its `repr` rebuilds it."""
+
+    seed: int
+    steps: tuple
+    """Each is a recipe's name, a seed, and which result it takes: 0 is the first input, 1 the first step's."""
+    largest: int = 200
+    """Of the sizes that are drawn."""
+    openness: float = 0
+    oddness: float = 0
+    extra_outputs: int = 0
+    """How many values from within the steps are outputs too."""
+
+    @staticmethod
+    def drawn(seed):
+        draw = Draw(seed)
+        steps = tuple(
+            (drawn_recipe(draw), draw.integer(0, 9999), place if draw.chance(0.8) else draw.integer(0, place))
+            for place in range(draw.integer(2, 5))
+        )
+        return Program(
+            seed, steps, 200, draw.choice(0, 0, 0.3, 0.7), draw.choice(0, 0, 0.02, 0.3), draw.choice(0, 0, 1, 2)
+        )
+
+    def without(self, place):
+        """What took the step's result takes its operand."""
+
+        def moved(source):
+            return self.steps[place][2] if source == place + 1 else source - (source > place)
+
+        steps = [(name, seed, moved(source)) for name, seed, source in self.steps]
+        return replace(self, steps=(*steps[:place], *steps[place + 1 :]))
+
+    def simpler(self):
+        yield from map(self.without, reversed(range(len(self.steps))))
+        yield from (
+            replace(self, **{name: 0}) for name in ("extra_outputs", "openness", "oddness") if getattr(self, name)
+        )
+        yield from (replace(self, largest=size) for size in (1, 2, 3, 5, 9, 17, 33) if size < self.largest)
+
+    def build(self):
+        """The inputs, with their graph. A step that does not fit its operand is left out."""
+        inputs = Inputs()
+        with compose.Builder(inputs.graph, inputs.examples).active():
+            scene = Scene([self.seed, 1], self, inputs, [])
+            results = [_first_input(scene)]
+            for place, (name, seed, source) in enumerate(self.steps):
+                try:
+                    results.append(RECIPES[name][0](Scene(seed, self, inputs, _values(inputs.graph)), results[source]))
+                    need(scene.room(results[-1]))
+                except (UnfitError, Error):
+                    return self.without(place).build()
+        taken = {source for _, _, source in self.steps}
+        outputs = [value for place, value in enumerate(results) if place not in taken]
+        inputs.graph.set_outputs([*outputs, *(scene.choice(*_values(inputs.graph)) for _ in range(self.extra_outputs))])
+        inputs.graph.remove_dead_nodes()
+        return inputs
+
+
+def _first_input(scene):
+    shape, elements = [], scene.choice(100, 1000, 1000, MOST_ELEMENTS // 3)
+    for _ in range(scene.choice(0, 1, 1, *(2, 3, 4) * 5, 5)):
+        shape.insert(scene.integer(0, len(shape)), scene.size(elements // max(scene.estimate(*shape), 1) // 2))
+    return scene.fed(shape, FLOAT32 if scene.chance(0.5) else scene.dtype())
+
+
+def _values(graph):
+    return [*graph.inputs, *(value for node in graph for value in node.outputs)]
