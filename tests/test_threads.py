@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from onnx.helper import make_node
-from support.draws import each_target
+from support.draws import each_cpu_target
 from support.graphs import Case, Comparison, constant, opened
 from support.onnx_models import assert_same, make_model, single_node
 from support.rewrites import floats
@@ -60,7 +60,7 @@ def test_threads_that_each_need_another_variant():
         list(executor.map(run, shapes))
 
 
-@each_target
+@each_cpu_target
 def test_the_number_of_threads_changes_no_bit(target):
     window = Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
 

@@ -42,25 +42,27 @@ def load(
     signature: str | None = None,
     trust_code: bool = False,
     preprocessing: Preprocessing | None = None,
+    device: str | None = None,
 ) -> Model:
     """Reads a model and compiles it.
 
     Args:
         source: a path, the file's bytes, or "hf://owner/repo/file".
-        backend: "cpu" for machine code, or "reference" for NumPy.
+        backend: "cpu" for machine code, "gpu" for CUDA or OpenCL, or "reference" for NumPy.
         threads: by default, the CPUs that this process may use.
         shapes: fixes the open dimensions of inputs, by name.
-        precision: "f32", or "bf16" to multiply in bfloat16 where the CPU can, with float32 sums.
+        precision: "f32"; or to multiply in 16 bits with float32 sums, "bf16" on the CPU and "f16" on a GPU.
         target: the instruction set, such as "avx2"; by default, this CPU's.
         outputs: any tensors of the model, by their names in the file, in place of its own outputs.
         signature: which entry point of a TFLite or Circle file to load; by default, its main subgraph.
         trust_code: run the machine code that a .kiln file carries, which can do anything that this process can.
         preprocessing: compiled into the model, whose picture input then takes uint8 frames of any size.
+        device: for the "gpu" backend, a name that `tensorkiln devices` lists, such as "cuda:0".
     """
     if not isinstance(preprocessing, Preprocessing | None):
         raise UnsupportedError(f"preprocessing={preprocessing!r}: it must be a tensorkiln.Preprocessing")
     arguments = _Arguments(
-        backend, threads, precision, target, *_wanted(shapes, outputs), signature, preprocessing, trust_code
+        backend, threads, precision, target, *_wanted(shapes, outputs), signature, preprocessing, trust_code, device
     )
     return arguments.load(source)
 
@@ -78,10 +80,11 @@ class _Arguments:
     signature: str | None
     preprocessing: Preprocessing | None
     trust_code: bool
+    device: str | None = None
 
     def load(self, source: Location, digests: Mapping[str | None, str] | None = None) -> Model:
         """`digests` are those that the source, and the files beside it, must have."""
-        backend = choose_backend(self.backend, self.threads, self.precision, self.target)
+        backend = choose_backend(self.backend, self.threads, self.precision, self.target, self.device)
         opened = Source(source)
         if any(opened.digest(name) != digest for name, digest in (digests or {}).items()):
             raise ModelError(f"{opened.name} has changed since the model was pickled")
@@ -132,24 +135,39 @@ def _shelf(source: Source, options: tuple[object, ...], backend: CpuBackend, *, 
     return shelf
 
 
-def check_code_options(threads: int | None, precision: str) -> None:
+def check_code_options(threads: int | None, precision: str, backend: str = "cpu") -> None:
     if threads is not None and (not hasattr(threads, "__index__") or threads < 1):
         raise UnsupportedError(f"threads={threads!r}: it must be a positive integer")
-    if precision not in ("f32", "bf16"):
-        raise UnsupportedError(f"precision={precision!r}: it must be 'f32' or 'bf16'")
+    if precision not in ("f32", narrow := "f16" if backend == "gpu" else "bf16"):
+        raise UnsupportedError(f"precision={precision!r}: it must be 'f32' or {narrow!r} for backend={backend!r}")
 
 
 def choose_backend(
-    name: str, threads: int | None, precision: str, target: str | None, *, timed: bool = False
+    name: str,
+    threads: int | None,
+    precision: str,
+    target: str | None,
+    device: str | None = None,
+    *,
+    timed: bool = False,
 ) -> Backend:
-    check_code_options(threads, precision)
+    check_code_options(threads, precision, name)
+    if name == "gpu":
+        from tensorkiln.backends.gpu.backend import GpuBackend
+        from tensorkiln.backends.gpu.devices import choose_device
+
+        return GpuBackend(
+            choose_device(device), cast("CpuBackend", choose_backend("cpu", threads, "f32", target)), precision
+        )
+    if device is not None:
+        raise UnsupportedError(f"device={device!r} is for backend='gpu', not {name!r}")
     if name == "reference":
         return ReferenceBackend()
     if name == "cpu":
         from tensorkiln.backends.cpu.backend import CpuBackend  # loads LLVM
 
         return CpuBackend(target, None if threads is None else operator.index(threads), precision, timed=timed)
-    raise UnsupportedError(f"backend={name!r}: it must be 'cpu' or 'reference'")
+    raise UnsupportedError(f"backend={name!r}: it must be 'cpu', 'gpu' or 'reference'")
 
 
 def read_program(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from support.draws import each_target
+from support.draws import each_cpu_target
 from support.graphs import Case, Comparison, constant, opened
 
 from tensorkiln import compose
@@ -64,7 +64,7 @@ def test_a_sound_kernel_passes(place):
     comparison("none", place).check()
 
 
-@each_target
+@each_cpu_target
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_tail_that_reads_too_far_is_caught_on_any_thread(target, threads):
     with pytest.raises(AssertionError, match=r"strayed from input 0 .* of 148 bytes, with its end"):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.draws import each_target
+from support.draws import each_cpu_target
 from support.graphs import Case, Operand, build_cases, compile_for_cpu, constant, random_array
 
 from tensorkiln import compose
@@ -85,7 +85,7 @@ def force(monkeypatch, chosen):
     monkeypatch.setattr(product, "plan_axes", plan_axes)
 
 
-@each_target
+@each_cpu_target
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("forms", [ONE_AXIS, NESTED, ONE_OF_TWO_AXES], ids=["one axis", "nested", "one of two"])
 def test_each_filter(forms, threads, target, monkeypatch):
@@ -102,7 +102,7 @@ def same(*taps, dilation=1):
     return Window(taps, (1,) * len(taps), (dilation,) * len(taps), padding, padding)
 
 
-@each_target
+@each_cpu_target
 def test_the_planner_chooses_it_for_usual_layers(target):
     generator = np.random.default_rng(0)
     cases = [
@@ -114,7 +114,7 @@ def test_the_planner_chooses_it_for_usual_layers(target):
     assert np.max(Layers(cases, target, 2).errors()) < ERROR_BOUND
 
 
-@each_target
+@each_cpu_target
 @pytest.mark.parametrize("window", [same(3, 3), same(7, 7), same(11, dilation=3)])
 def test_one_compilation_serves_every_size(window, target):
     shape = (2, 9, 40, 33) if len(window.taps) == 2 else (2, 40 * 9, 33)

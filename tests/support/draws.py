@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+from support.gpus import GPU_TARGETS
 from support.graphs import Case, Comparison, Operand, build_cases, constant, random_array
 from tensorkiln import compose
 from tensorkiln.backends.cpu.target import runnable_targets
@@ -13,7 +14,9 @@ from tensorkiln.ir.types import is_float
 
 EXTENTS = (1, 1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 24, 31, 32, 33, 48, 64, 67, 96, 97, 130, 200)
 
-each_target = pytest.mark.parametrize("target", runnable_targets())
+TARGETS = [*runnable_targets(), *GPU_TARGETS]
+each_cpu_target = pytest.mark.parametrize("target", runnable_targets())
+each_target = pytest.mark.parametrize("target", TARGETS)
 
 
 @dataclass
@@ -122,6 +125,6 @@ class Draw:
 
 def check_drawn(recipe, target, count):
     """`recipe(draw)` gives a case. Each target gets seeds of its own, half of them on two threads."""
-    first = 1000 * runnable_targets().index(target)
+    first = 1000 * TARGETS.index(target)
     for threads in (1, 2):
         Comparison([recipe(Draw(first + seed)) for seed in range(threads, count + 1, 2)], target, threads).check()

@@ -1,4 +1,4 @@
-"""Builds graphs from Python functions of Values, and compares the CPU backend's answers with the reference's.
+"""Builds graphs from Python functions of Values, and compares a compiling backend's answers with the reference's.
 
 assert_like_reference(lambda x, w: compose.matmul(x, w), opened(left, 0), constant(right), depth=64)
 """
@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import ml_dtypes
 import numpy as np
 
+from support.gpus import GPU_TARGETS, gpu_backend
 from tensorkiln import compose
 from tensorkiln.backends.cpu.backend import CpuBackend
 from tensorkiln.backends.reference import ReferenceBackend
@@ -99,6 +100,16 @@ def compile_for_cpu(graph, target=None, threads=1):
     return backend.load(backend.generate(graph))
 
 
+def compile_for(graph, target=None, threads=1):
+    """`target` is one of the CPU's, one of `GPU_TARGETS`, or a backend."""
+    if target in GPU_TARGETS:
+        target = gpu_backend(target)
+    if isinstance(target, str | None):
+        return compile_for_cpu(graph, target, threads)
+    run_passes(target.passes, graph, verified=True)
+    return target.load(target.generate(graph))
+
+
 def assert_close(got, want, depth=1, label=""):
     """Integers match exactly. A float's error, against the largest magnitude, grows as the root of the depth."""
     assert (got.shape, got.dtype) == (want.shape, want.dtype), label
@@ -119,11 +130,11 @@ class Comparison:
         graph, self.owners = build_cases(cases)
         self.feeds = [array for case in cases for array in case.feeds]
         self.reference = ReferenceBackend().compile(graph)
-        self.compiled = compile_for_cpu(build_cases(cases)[0], target, threads)
+        self.compiled = compile_for(build_cases(cases)[0], target, threads)
         assert self.compiled.fallbacks == frozenset(fallbacks)
 
     def check(self, *feeds):
-        """On the examples, or on other arrays that fit the open axes. Returns the CPU backend's results."""
+        """On the examples, or on other arrays that fit the open axes. Returns the compiled results."""
         feeds = [np.asarray(array) for array in feeds or self.feeds]
         copies = [array.copy() for array in feeds]
         expected, results = self.reference.run(feeds), self.compiled.run(copies)

@@ -13,8 +13,8 @@ import numpy as np
 
 from tensorkiln._model import Model
 from tensorkiln._quantize.samples import Feeds, Samples
-from tensorkiln.backends.cpu.limits import Limits
 from tensorkiln.backends.cpu.profiling import Profiler
+from tensorkiln.backends.measurements import Limits
 from tensorkiln.errors import InputError
 from tensorkiln.ir.types import FLOAT64, is_float
 

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from tensorkiln.backends.formulas import has_formula
 from tensorkiln.backends.handles import is_opaque
 from tensorkiln.backends.views import View
 from tensorkiln.ir.graph import Node, Value
 from tensorkiln.ir.operator import Operator
+from tensorkiln.ir.symbols import Shape, Size
 from tensorkiln.ops.fused import Formula, Fused
 
 
@@ -36,6 +38,31 @@ class Job:
     @property
     def output(self) -> Value:
         return self.node.output
+
+    @property
+    def multiply_adds(self) -> Size:
+        count: Size = self.operator.multiply_adds([x.tensor for x in self.inputs], [self.output.tensor])
+        return count
+
+    @property
+    def operand_shape(self) -> Shape:
+        """What the node's inputs are broadcast to."""
+        axes = zip(*(x.shape for x in self.node.inputs), strict=True)
+        return tuple(next((size for size in sizes if size != 1), 1) for sizes in axes)
+
+    @property
+    def whole_formula(self) -> Formula:
+        """Of a pointwise node, fused or not."""
+        return self.formula if self.operands else Formula(((self.operator, tuple(range(len(self.inputs)))),))
+
+    def has_formula(self) -> bool:
+        operands = [x.dtype for x in self.inputs]
+        return isinstance(self.operator, Fused) or has_formula(self.operator, operands, self.output.dtype)
+
+    def is_depthwise(self) -> bool:
+        """Of a convolution."""
+        weights = self.inputs[1]
+        return bool(weights.shape[-2] == 1 and weights.shape[-1] == self.operator.groups > 1)
 
 
 Placer = Callable[[Any, Job], View | None]

@@ -104,6 +104,15 @@ class CallHost:
 
 
 @dataclass(frozen=True)
+class Transfer:
+    """Copies between a dense view on a device and the host's array of this number."""
+
+    number: int
+    view: View
+    to_device: bool
+
+
+@dataclass(frozen=True)
 class Publish:
     """Tells the caller where an output is, and its shape, which was not known before the run."""
 
@@ -111,7 +120,7 @@ class Publish:
     source: View
 
 
-Step = Launch | Reserve | Require | Assign | Read | Swap | Branch | Repeat | CallHost | Publish
+Step = Launch | Reserve | Require | Assign | Read | Swap | Branch | Repeat | CallHost | Transfer | Publish
 
 
 def nested(step: Step) -> Sequence[Step]:
@@ -132,7 +141,7 @@ def buffers_of(step: Step) -> list[Buffer]:
             return [item.buffer for item in arguments if isinstance(item, View) and item.buffer]
         case Reserve(buffer):
             return [buffer]
-        case Read(source=source) | Publish(source=source):
+        case Read(source=source) | Publish(source=source) | Transfer(view=source):
             return [source.buffer] if source.buffer else []
         case Swap(first, second):
             return [first, second]

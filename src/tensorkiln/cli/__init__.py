@@ -15,6 +15,7 @@ from tensorkiln.cli import (
     cache,
     convert,
     demo,
+    devices,
     export,
     generate,
     inspect,
@@ -38,6 +39,7 @@ app.command()(with_model_options(generate.generate, without=generate.UNSHARED))
 app.command()(batch.command)
 app.command()(serve.command)
 app.command()(cache.cache)
+app.command()(devices.devices)
 app.command()(demo.demo)
 
 

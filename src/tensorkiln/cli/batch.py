@@ -55,7 +55,7 @@ def batch(
     columns = dict(map(_parse_column, column or ()))
     if workers and not on_ray:
         raise typer.BadParameter("it is for --ray; in one process, use --threads", param_hint="--workers")
-    check_code_options(options.threads, options.precision)
+    check_code_options(options.threads, options.precision, options.backend)
     if on_ray:
         cluster.import_ray()
     with progress(f"Listing {inputs}"):

@@ -11,12 +11,12 @@ import numpy as np
 import typer
 
 from tensorkiln._feeds import accept_feeds
-from tensorkiln._loading import choose_backend
 from tensorkiln.backends import bind_inputs
 from tensorkiln.cli import files
 from tensorkiln.cli.drawing import WRITERS
 from tensorkiln.cli.drawing.diagram import describe
 from tensorkiln.cli.options import AsJson, InputFiles, ModelOptions
+from tensorkiln.cli.split import describe_split, show_split
 from tensorkiln.cli.summaries import Summary, summarise_port, type_text
 from tensorkiln.cli.terminal import progress, show, show_json, show_table
 from tensorkiln.compose.examples import NeedsExampleError
@@ -60,7 +60,7 @@ def inspect(
     if after is None:
         if drawing:
             _draw(drawing, program, program.graph, _file_types(program, arrays))
-        _report(program, arrays, as_json)
+        _report(options, program, arrays, as_json)
         return
     with progress(f"Rewriting {options.model}"):
         try:
@@ -106,7 +106,7 @@ def _file_types(program: Program, arrays: Sequence[Any] | None) -> dict[Value, s
 def _passes_until(last: str, options: ModelOptions) -> Sequence[Any]:
     if last == _IMPORT:
         return []
-    backend = choose_backend(options.backend, options.threads, options.precision, options.target)
+    backend = options.choose_backend()
     passes: Sequence[Any] = getattr(backend, "passes", ())
     names = [rewrite.name for rewrite in passes]
     if last == _ALL:
@@ -116,7 +116,7 @@ def _passes_until(last: str, options: ModelOptions) -> Sequence[Any]:
     return passes[: names.index(last) + 1]
 
 
-def _report(program: Program, arrays: Sequence[Any] | None, as_json: bool) -> None:
+def _report(options: ModelOptions, program: Program, arrays: Sequence[Any] | None, as_json: bool) -> None:
     """What the file alone tells is shown even when the model cannot be imported; the error comes after."""
     weights = _weights(program.graph)
     report: Summary = {
@@ -139,6 +139,9 @@ def _report(program: Program, arrays: Sequence[Any] | None, as_json: bool) -> No
     else:
         report["outputs"] = [summarise_port(port) for port in map(_computed, program.outputs, graph.outputs)]
         report["flops"] = _flops(graph, arrays)
+        if options.backend == "gpu":
+            with progress("Splitting the model"):
+                report["split"] = describe_split(options.choose_backend(), graph)
     (show_json if as_json else _show_report)(report)
     if failure:
         raise failure
@@ -212,3 +215,5 @@ def _show_report(report: Mapping[str, Any]) -> None:
             ("FLOPs", f"{flops:,}" if isinstance(flops, int) else flops),
         ]
     )
+    if "split" in report:
+        show_split(report["split"])

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tensorkiln._llm import open_language_model
-from tensorkiln._loading import choose_backend
 from tensorkiln.cli.options import ModelOptions
 from tensorkiln.cli.terminal import progress
 
@@ -27,7 +26,7 @@ Context = Annotated[
 
 def load_visibly(options: ModelOptions, weights: str | None, context: int | None) -> LanguageModel:
     """Downloads come first: the hub's client draws its own progress bar, which a spinner would overwrite."""
-    backend = choose_backend(options.backend, options.threads, options.precision, options.target)
+    backend = options.choose_backend()
     opened = open_language_model(options.model, weights)
     from tensorkiln._llm.model import LanguageModel
 

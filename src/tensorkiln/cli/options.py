@@ -10,12 +10,13 @@ from typing import Annotated, Any
 import typer
 
 import tensorkiln
-from tensorkiln._loading import read_program
+from tensorkiln._loading import choose_backend, read_program
+from tensorkiln.backends import Backend
 from tensorkiln.cli.terminal import progress
 from tensorkiln.formats.source import locate
 from tensorkiln.ir.program import Program
 
-BackendName = Annotated[str, typer.Option(metavar="NAME", help="cpu for machine code, or reference for NumPy.")]
+BackendName = Annotated[str, typer.Option(metavar="NAME", help="cpu for machine code, gpu, or reference for NumPy.")]
 Seconds = Annotated[float, typer.Option(min=0, metavar="S", help="How long to keep timing.")]
 Runs = Annotated[int | None, typer.Option(min=1, metavar="N", help="Time exactly this many runs instead.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
@@ -38,7 +39,7 @@ class ModelOptions:
     target: Annotated[
         str | None, typer.Option(metavar="NAME", help="The instruction set, such as avx2; by default, this CPU's.")
     ] = None
-    precision: Annotated[str, typer.Option(metavar="NAME", help="f32, or bf16 to multiply in bfloat16.")] = "f32"
+    precision: Annotated[str, typer.Option(metavar="NAME", help="f32; or bf16 on a CPU, and f16 on a GPU.")] = "f32"
     shape: Annotated[
         list[str] | None, typer.Option(metavar="NAME=1,3,224,224", help="Fix an input's open dimensions. Repeatable.")
     ] = None
@@ -52,10 +53,16 @@ class ModelOptions:
     trust_code: Annotated[
         bool, typer.Option("--trust-code", help="Run the machine code that a .kiln file carries: it can do anything.")
     ] = False
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For --backend gpu: one that `tensorkiln devices` lists.")
+    ] = None
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return dict(map(_parse_shape, self.shape or ()))
+
+    def choose_backend(self, *, timed: bool = False) -> Backend:
+        return choose_backend(self.backend, self.threads, self.precision, self.target, self.device, timed=timed)
 
     def read(self) -> Program:
         self._download_visibly()
@@ -75,6 +82,7 @@ class ModelOptions:
                 outputs=self.output_tensor,
                 signature=self.signature,
                 trust_code=self.trust_code,
+                device=self.device,
             )
 
     def _download_visibly(self) -> None:
@@ -93,6 +101,7 @@ def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 def with_model_options(command: Callable[..., None], without: Collection[str] = ()) -> Callable[..., None]:
     """Replaces a command's first parameter, a `ModelOptions`, by that class's fields, where typer can see them."""
+    without = {*without, "device"} if "backend" in without else without
     return expanded(command, next(iter(inspect.signature(command).parameters)), ModelOptions, without)
 
 

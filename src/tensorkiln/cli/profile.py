@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tensorkiln._loading import choose_backend
 from tensorkiln._model import Model
 from tensorkiln.cli import files
 from tensorkiln.cli.bench import input_rows, milliseconds_text, time_runs, warm_up
@@ -20,8 +19,9 @@ from tensorkiln.cli.terminal import progress, show, show_json, show_table
 from tensorkiln.errors import UnsupportedError
 
 if TYPE_CHECKING:
-    from tensorkiln.backends.cpu.limits import Limits
-    from tensorkiln.backends.cpu.profiling import Measurement
+    from tensorkiln.backends.cpu.profiling import Profiler
+    from tensorkiln.backends.gpu.profiling import GpuProfiler
+    from tensorkiln.backends.measurements import Limits, Measurement
 
 _MOST_SHOWN_NODES = _MOST_SHOWN_OPERANDS = 3
 _FIGURES = ("us", "time", "GFLOP/s", "of limit", "GB/s", "of limit")
@@ -42,23 +42,16 @@ def profile(
 
     Inputs that are not given are made up, as for bench.
     """
-    from tensorkiln.backends.cpu.backend import CpuBackend  # loads LLVM
-    from tensorkiln.backends.cpu.limits import measure_limits
-    from tensorkiln.backends.cpu.profiling import Profiler
-
     given = files.read_inputs(inputs)
     if trace:
         files.check_destination(trace, [options.model, *(item.path for item in given)], [".json"])
-    backend = choose_backend(options.backend, options.threads, options.precision, options.target, timed=True)
-    if not isinstance(backend, CpuBackend):
-        raise UnsupportedError(f"backend={options.backend!r} has no kernels to profile: use 'cpu'")
-    profiler, program = Profiler(backend), options.read()
+    profiler, program = _profiler(options), options.read()
     with progress(f"Compiling {options.model}"):
         model = Model(lambda: program, profiler)
     feeds, described, _ = warm_up(options, model, given, seconds)
     times: list[float] = []
     time_runs(lambda: profiler.sample(lambda: times.extend(time_runs(lambda: model.run(feeds), 1, 0))), runs, seconds)
-    limits = measure_limits(backend.target, backend.threads)
+    limits = profiler.limits()
 
     measurements = profiler.measurements(limits)
     by_kind = defaultdict(list)
@@ -68,8 +61,7 @@ def profile(
     kernels = [_describe(each) | _figures([each], limits) for each in measurements]
     report = {
         **described,
-        "target": backend.target.name,
-        "threads": backend.threads,
+        **profiler.described,
         "limits": {
             "gflops": {name: 2e-9 * rate for name, rate in limits.multiply_adds.items()},
             "gb_per_s": 1e-9 * limits.bytes,
@@ -87,6 +79,18 @@ def profile(
         show_json(report)
     else:
         _show_report(report, top)
+
+
+def _profiler(options: ModelOptions) -> Profiler | GpuProfiler:
+    from tensorkiln.backends.cpu.backend import CpuBackend  # loads LLVM
+    from tensorkiln.backends.cpu.profiling import Profiler
+    from tensorkiln.backends.gpu.backend import GpuBackend
+    from tensorkiln.backends.gpu.profiling import GpuProfiler
+
+    backend = options.choose_backend(timed=True)
+    if not isinstance(backend, CpuBackend | GpuBackend):
+        raise UnsupportedError(f"backend={options.backend!r} has no kernels to profile: use 'cpu' or 'gpu'")
+    return Profiler(backend) if isinstance(backend, CpuBackend) else GpuProfiler(backend)
 
 
 def _describe(measurement: Measurement) -> dict[str, Any]:
@@ -162,9 +166,10 @@ def _show_report(report: Mapping[str, Any], top: int) -> None:
     widths = [len(f"{1e3 * report['kernels_ms']:,.1f}"), *(max(len(heading), 6) for heading in _FIGURES[1:])]
     headings = [heading.rjust(width) for heading, width in zip(_FIGURES, widths, strict=True)]
     limits = ", ".join(f"{rate:,.0f} GFLOP/s {name}" for name, rate in report["limits"]["gflops"].items())
+    threads = f", {report['threads']} thread" + "s" * (report["threads"] > 1) if report["threads"] else ""
     rows = [
         *input_rows(report),
-        ("target", f"{report['target']}, {report['threads']} thread" + "s" * (report["threads"] > 1)),
+        ("target", report["target"] + threads),
         ("limits", f"{limits}; {report['limits']['gb_per_s']:,.0f} GB/s from memory"),
         ("median", f"{milliseconds_text(report['median_ms'])} over {report['runs']:,} runs"),
         ("in kernels", milliseconds_text(report["kernels_ms"])),

@@ -11,7 +11,7 @@ import numpy as np
 import typer
 
 from tensorkiln._feeds import accept_feeds
-from tensorkiln._loading import choose_backend, read_program
+from tensorkiln._loading import read_program
 from tensorkiln.backends import Backend
 from tensorkiln.cli import files
 from tensorkiln.cli.bench import complete_feeds, input_rows
@@ -67,7 +67,7 @@ def verify(
         raise typer.BadParameter("the reference backend needs --against", param_hint="--backend")
     if tolerance is not None and not math.isfinite(tolerance):
         raise typer.BadParameter("it must be finite", param_hint="--tolerance")
-    backend = choose_backend(options.backend, options.threads, options.precision, options.target)
+    backend = options.choose_backend()
     given = files.read_inputs(inputs)
     if reproducer:
         _check_folder(reproducer, [options.model, against or "", *(item.path for item in given)])
@@ -83,7 +83,9 @@ def verify(
             raise InputError(f"{error}{hint}") from None
         written = None
         if reproducer and findings.reproduce:
-            is_compared_again = bool(findings.cause and findings.cause.kind == "meaning") or options.backend != "cpu"
+            is_compared_again = (
+                bool(findings.cause and findings.cause.kind == "meaning") or options.backend == "reference"
+            )
             written = _write_reproducer(reproducer, findings.reproduce(), options, is_compared_again=is_compared_again)
     report = {
         "verdict": findings.verdict,
@@ -145,7 +147,7 @@ def _write_reproducer(
     files.write_outputs(expected, reproducer.expected)
     words = ["tensorkiln", "verify", str(model), str(inputs), "--tolerance", str(trial.measure.tolerance)]
     words += ["--against", str(expected)] * is_compared_again
-    for name in ("backend", "threads", "target", "precision"):
+    for name in ("backend", "device", "threads", "target", "precision"):
         if (chosen := getattr(options, name)) != getattr(ModelOptions, name):
             words += [f"--{name}", str(chosen)]
     origins = dict.fromkeys(origin for node in trial.program.graph for origin in node.origins)

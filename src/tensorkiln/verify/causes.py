@@ -10,17 +10,18 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.backends.compiling import CompilingBackend
 from tensorkiln.backends.cpu.backend import CpuBackend
 from tensorkiln.backends.cpu.compiler import write_functions
 from tensorkiln.backends.generators import Job
 from tensorkiln.ir import symbols
+from tensorkiln.ir.cuts import boundary, copied, upstream
 from tensorkiln.ir.graph import Graph, Node, Origin, Value
 from tensorkiln.ir.interpreter import Bindings
 from tensorkiln.ir.types import UINT8, TensorType
 from tensorkiln.ops.elementwise import Elementwise
 from tensorkiln.ops.movement import Expand, Reshape, Slice, Transpose
 from tensorkiln.passes.driver import Pass, RulePass, Trace, run_passes
-from tensorkiln.verify.cuts import boundary, copied, upstream
 from tensorkiln.verify.measure import Arrays, Comparison, Measure, differing, flattened
 from tensorkiln.verify.trial import Trial, bindings_of, interpret, interpreting_after, step_through
 
@@ -75,7 +76,7 @@ def wrong_rewrite(trial: Trial, passes: Sequence[Pass], expected: Arrays) -> Wro
     return WrongRewrite(guilty.name, rule, (origins[described],) if described in origins else ())
 
 
-def wrong_kernel(trial: Trial, backend: CpuBackend, suspect: Origin | None) -> WrongKernel | None:
+def wrong_kernel(trial: Trial, backend: CompilingBackend, suspect: Origin | None) -> WrongKernel | None:
     """Compiles the final graph's nodes one by one, first those that come from the `suspect`."""
 
     def search(graph: Graph, arrays: Sequence[Any]) -> WrongKernel | None:
@@ -89,7 +90,7 @@ def wrong_kernel(trial: Trial, backend: CpuBackend, suspect: Origin | None) -> W
 
 
 def _faults(
-    graph: Graph, arrays: Sequence[Any], nodes: Sequence[Node], backend: CpuBackend, measure: Measure
+    graph: Graph, arrays: Sequence[Any], nodes: Sequence[Node], backend: CompilingBackend, measure: Measure
 ) -> Iterator[WrongKernel]:
     """A node is compiled with the views before it, so that its operands keep their strides."""
     positions = {node: position for position, node in enumerate(graph)}
@@ -135,7 +136,10 @@ def _operator_name(node: Node) -> str:
     return f"{name} {job.formula}" if job.formula.steps else str(name)
 
 
-def _titles(graph: Graph, backend: CpuBackend) -> tuple[str, ...]:
-    """Only a timed schedule lists its launches."""
-    written = write_functions(graph, backend.target, backend.threads, lambda: None, timed=True)
-    return tuple(dict.fromkeys(launch.title for launch in written.compiled.launches))
+def _titles(graph: Graph, backend: CompilingBackend) -> tuple[str, ...]:
+    """On the CPU, only a timed schedule lists its launches."""
+    if isinstance(backend, CpuBackend):
+        launches = write_functions(graph, backend.target, backend.threads, lambda: None, timed=True).compiled.launches
+    else:
+        launches = backend.generate(graph).launches
+    return tuple(dict.fromkeys(launch.title for launch in launches))

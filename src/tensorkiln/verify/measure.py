@@ -49,7 +49,7 @@ class Measure:
             tolerance = FLOAT_TOLERANCE
             if quantised or any(isinstance(type, TensorType) and is_narrow_float(type.dtype) for type in types):
                 tolerance = NARROW_TOLERANCE
-            if precision == "bf16" or any(dtype.itemsize == 1 for dtype in quantised):
+            if precision != "f32" or any(dtype.itemsize == 1 for dtype in quantised):
                 tolerance = COARSE_TOLERANCE
         return Measure(tolerance, bool(quantised))
 

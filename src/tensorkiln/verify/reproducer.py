@@ -6,10 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tensorkiln.errors import Error
+from tensorkiln.ir.cuts import boundary, upstream
 from tensorkiln.ir.graph import Node, Value
 from tensorkiln.ir.program import Port
 from tensorkiln.ir.types import STRING
-from tensorkiln.verify.cuts import boundary, cut, upstream
+from tensorkiln.verify.cuts import cut
 from tensorkiln.verify.measure import Arrays
 from tensorkiln.verify.trial import Trial
 from tensorkiln.verify.witnesses import Witness

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import time
-from dataclasses import dataclass
 
 from tensorkiln.backends.cpu import runtime
 from tensorkiln.backends.cpu.batches import KERNEL_ATTRIBUTES
-from tensorkiln.backends.cpu.code import Code, Pointer, equal, module_text, typed
+from tensorkiln.backends.cpu.code import Code, Pointer, module_text, typed
 from tensorkiln.backends.cpu.dots import BFLOAT16_DOT, Dot, integer_dot
 from tensorkiln.backends.cpu.linker import Library, compile_object
 from tensorkiln.backends.cpu.pages import allocate_pages
 from tensorkiln.backends.cpu.pool import the_pool
 from tensorkiln.backends.cpu.target import Target
 from tensorkiln.backends.cpu.vectors import Variable, Vectors
+from tensorkiln.backends.measurements import Limits
 from tensorkiln.ir.types import FLOAT32, INT8, INT32, UINT8
 
 _STREAMED_BYTES = 256 << 20  # several times a level-3 cache
@@ -22,16 +22,6 @@ _TASK_BYTES = 1 << 20
 _ARITHMETIC_TASKS, _ARITHMETIC_STEPS = 16, 1 << 13  # for each thread, and each task: some 0.5 ms in all
 _SPARE_REGISTERS = 4
 _SECONDS_EACH = 0.04
-
-
-@dataclass(frozen=True)
-class Limits:
-    """Each is for one second."""
-
-    multiply_adds: dict[str, float]
-    """For "f32", and for "int8" and "bf16" where the target has a dot instruction."""
-    bytes: float
-    ticks: float
 
 
 def measure_limits(target: Target, threads: int) -> Limits:
@@ -72,11 +62,11 @@ def measure_limits(target: Target, threads: int) -> Limits:
 def _sharing() -> Code:
     """share(pool, threads, function, memory, tasks): waits for the pool, and returns the clock at the end."""
     code = Code(["ptr", "i64", "ptr", "ptr", "i64"], "i64")
-    busy = code.parameters[0] + runtime.BUSY
+    pool = code.parameters[0]
     for taken in code.repeat():
-        code.jump(taken, equal(runtime.atomic("xchg", busy, 1), 0))
+        code.jump(taken, runtime.take_pool(pool))
     code.call("void", "tensorkiln_launch", *map(typed, code.parameters))
-    runtime.atomic("xchg", busy, 0)
+    runtime.release_pool(pool)
     code.leave(runtime.read_clock(code))
     return code
 

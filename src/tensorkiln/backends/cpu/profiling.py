@@ -3,42 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
 from tensorkiln.backends.cpu.backend import CpuBackend
 from tensorkiln.backends.cpu.executable import CpuExecutable
-from tensorkiln.backends.cpu.limits import Limits
+from tensorkiln.backends.cpu.limits import measure_limits
 from tensorkiln.backends.cpu.schedule import BYTES, CALLS, MULTIPLY_ADDS, RECORD_WORDS, STARTED, TICKS
-from tensorkiln.backends.steps import Launch
+from tensorkiln.backends.measurements import Limits, Measurement
 from tensorkiln.ir.graph import Graph
-from tensorkiln.ir.narrow_types import BFLOAT16
 from tensorkiln.ir.symbols import Size
-from tensorkiln.ir.types import FLOAT32, INT8, INT64, UINT8, Array
-
-_ARITHMETIC = {FLOAT32: "f32", BFLOAT16: "bf16", INT8: "int8", UINT8: "int8"}
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """One launch. In a loop, the amounts are sums over its calls, and the shapes are those of the last."""
-
-    launch: Launch
-    shapes: list[list[int | str]]
-    """Of `launch.types`. A size that the launch itself finds out stays a name."""
-    calls: int
-    multiply_adds: int
-    bytes: int
-    seconds: float
-    """The median over the runs."""
-    span: tuple[float, float]
-    """The first start and the duration, in seconds, within the one run of median length."""
-
-    @property
-    def arithmetic(self) -> str | None:
-        """Which of the limits on multiply-adds applies."""
-        return _ARITHMETIC.get(self.launch.types[0].dtype) if self.multiply_adds else None
+from tensorkiln.ir.types import INT64, Array
 
 
 class Profiler:
@@ -48,6 +23,10 @@ class Profiler:
         assert backend.timed
         self._backend = backend
         self._samples: list[Array] = []
+        self.described = {"target": backend.target.name, "threads": backend.threads}
+
+    def limits(self) -> Limits:
+        return measure_limits(self._backend.target, self._backend.threads)
 
     def compile(self, graph: Graph, release_source: Callable[[], None] = lambda: None) -> CpuExecutable:
         self._executable = executable = self._backend.compile(graph, release_source)

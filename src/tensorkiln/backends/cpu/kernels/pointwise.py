@@ -5,13 +5,13 @@ from __future__ import annotations
 from tensorkiln.backends import conversions
 from tensorkiln.backends.cpu.kernels.traversal import coordinate, traverse
 from tensorkiln.backends.cpu.lowering import Job, Lowering, lowers
-from tensorkiln.backends.formulas import compute_formula, cost_of, has_formula
+from tensorkiln.backends.formulas import compute_formula, cost_of
 from tensorkiln.backends.views import View
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.layout import estimate
 from tensorkiln.ir.types import INT64, DType
 from tensorkiln.ops.elementwise import Pointwise
-from tensorkiln.ops.fused import Formula, Fused
+from tensorkiln.ops.fused import Fused
 from tensorkiln.ops.sizes import FromSizes, Iota
 
 _LARGEST_GATHERED = 1024  # elements; a larger transposed operand is worth a transposing copy first
@@ -26,13 +26,9 @@ def readable(lowering: Lowering, operand: Value) -> View:
     return lowering.dense(view) if is_transposed and estimate(view.count) > _LARGEST_GATHERED else view
 
 
-def _has_formula(job: Job) -> bool:
-    return isinstance(job.operator, Fused) or has_formula(job.operator, [x.dtype for x in job.inputs], job.output.dtype)
-
-
-@lowers(Pointwise, Fused, when=_has_formula)
+@lowers(Pointwise, Fused, when=Job.has_formula)
 def pointwise(lowering: Lowering, job: Job) -> None:
-    formula = job.formula if job.operands else Formula(((job.operator, tuple(range(len(job.inputs)))),))
+    formula = job.whole_formula
     operands = [readable(lowering, operand) for operand in job.node.inputs]
     with lowering.kernel("pointwise") as kernel:
         for cursor in traverse(kernel, [lowering.result(job.output), *operands], cost_of(formula)):

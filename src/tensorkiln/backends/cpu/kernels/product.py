@@ -15,7 +15,6 @@ from tensorkiln.backends.cpu.kernels.epilogue import Epilogue
 from tensorkiln.backends.cpu.kernels.inner_products import MOST_ROWS, write_inner_products
 from tensorkiln.backends.cpu.kernels.padding import interior, write_padded
 from tensorkiln.backends.cpu.kernels.pointwise import converted
-from tensorkiln.backends.cpu.kernels.window import is_depthwise
 from tensorkiln.backends.cpu.kernels.winograd import write_winograd
 from tensorkiln.backends.cpu.kernels.winograd_plan import Axis, plan_axes
 from tensorkiln.backends.cpu.lowering import Job, Lowering, lowers
@@ -112,7 +111,7 @@ def _place_inside_padding(lowering: Lowering, job: Job) -> View | None:
 
 
 @lowers(
-    Conv, when=lambda job: _is_native(job) and not is_depthwise(job), epilogue=True, place_input=_place_inside_padding
+    Conv, when=lambda job: _is_native(job) and not job.is_depthwise(), epilogue=True, place_input=_place_inside_padding
 )
 def convolution(lowering: Lowering, job: Job) -> None:
     (x, weights), window, groups = job.inputs, job.operator.window, job.operator.groups

@@ -45,10 +45,7 @@ def reduce_row(
 @lowers(Reduce, when=lambda job: is_native(job.output.dtype))
 def reduce(lowering: Lowering, job: Job) -> None:
     operands, output = [lowering.view(x) for x in job.node.inputs], lowering.result(job.output, dense=True)
-    shape = tuple(
-        next((size for size in sizes if size != 1), 1) for sizes in zip(*(x.shape for x in operands), strict=True)
-    )
-    reduced = list(job.operator.axes)
+    shape, reduced = job.operand_shape, list(job.operator.axes)
     kept = [axis for axis in range(len(shape)) if axis not in reduced]
     views = [view.broadcast(shape).transposed([*kept, *reduced]) for view in (output, *operands)]
     views = merge_axes(views, len(kept))

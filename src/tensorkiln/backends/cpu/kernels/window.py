@@ -27,12 +27,7 @@ from tensorkiln.ops.windows import Conv, Pool, Window
 _WIDEST_TILE, _MOST_UNROLLED_TAPS, _TASK_TILES = 8, 13, 32
 
 
-def is_depthwise(job: Job) -> bool:
-    weights = job.inputs[1]
-    return bool(weights.shape[-2] == 1 and weights.shape[-1] == job.operator.groups > 1)
-
-
-@lowers(Conv, when=lambda job: is_depthwise(job) and is_native(job.inputs[0].dtype), epilogue=True)
+@lowers(Conv, when=lambda job: job.is_depthwise() and is_native(job.inputs[0].dtype), epilogue=True)
 def depthwise(lowering: Lowering, job: Job) -> None:
     x, weights = job.inputs
     dtype = product_dtype(x.tensor, weights.tensor, Requirements())

@@ -1,0 +1,1 @@
+"""The GPU backend: kernels as C text, for OpenCL and CUDA."""

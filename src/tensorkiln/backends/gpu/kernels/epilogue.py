@@ -1,0 +1,19 @@
+"""Applies the fused formula to a kernel's result, and stores it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorkiln.backends.formulas import compute_formula
+from tensorkiln.backends.generators import Job
+from tensorkiln.backends.gpu.code import Index
+from tensorkiln.backends.gpu.kernel import Kernel
+from tensorkiln.backends.gpu.lowering import Lowering
+from tensorkiln.backends.numbers import Number
+
+
+def finish(lowering: Lowering, kernel: Kernel, job: Job, at: Sequence[Index], number: Number) -> None:
+    operands = [number, *(kernel.load(lowering.view(operand), at) for operand in job.operands)]
+    kernel.store(
+        lowering.result(job.output), at, compute_formula(job.formula, operands) if job.formula.steps else number
+    )

@@ -1,0 +1,83 @@
+"""Depthwise convolution and pooling: a thread for each result, with neighbours along the channels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tensorkiln.backends.conversions import is_native
+from tensorkiln.backends.formulas import FORMULAS
+from tensorkiln.backends.generators import Job
+from tensorkiln.backends.gpu.code import Index
+from tensorkiln.backends.gpu.kernel import Kernel
+from tensorkiln.backends.gpu.kernels.epilogue import finish
+from tensorkiln.backends.gpu.lowering import Lowering, lowers
+from tensorkiln.backends.numbers import Number
+from tensorkiln.backends.views import View
+from tensorkiln.ir import symbols
+from tensorkiln.ir.types import INT32, DType
+from tensorkiln.ops.reduction import identity_of
+from tensorkiln.ops.windows import Conv, Pool, Window
+
+_MOST_UNROLLED_TAPS = 25
+
+
+def under_tap(
+    kernel: Kernel, x: View, window: Window, position: Sequence[Index], tap: Sequence[Index]
+) -> tuple[list[Index], list[str]]:
+    """The input's spatial coordinates, and the conditions for them to be outside the padding."""
+    coordinates, inside = [], []
+    for axis, size in enumerate(x.shape[1:-1]):
+        before, after = window.before[axis], window.after[axis]
+        stride, dilation = kernel.index(window.strides[axis]), kernel.index(window.dilations[axis])
+        place = f"{position[axis]} * {stride} + {tap[axis]} * {dilation} - {kernel.index(before)}"
+        coordinates.append(kernel.code.index(place))
+        if (before, after) != (0, 0):
+            kernel.extent(before + size + after)
+            inside.append(f"(u32){coordinates[-1]} < (u32){kernel.index(size)}")
+    return coordinates, inside
+
+
+def summed_as(job: Job) -> DType:
+    left, right = (x.dtype for x in job.inputs)
+    return INT32 if left.itemsize == 1 else right
+
+
+def _slide(
+    lowering: Lowering,
+    kernel: Kernel,
+    job: Job,
+    fill: float,
+    initial: Number,
+    combine: Callable[[Number, Number, Sequence[Index]], Number],
+) -> None:
+    """`combine` takes the total, an element, and the tap with the channel."""
+    x, window, code = lowering.view(job.inputs[0]), job.operator.window, kernel.code
+    taps = symbols.product(window.taps)
+    for at in kernel.each_element(job.output.shape):
+        total = code.value(initial.text, initial.dtype)
+        for flat in code.loop(0, kernel.extent(taps), unrolled=symbols.at_most(taps, _MOST_UNROLLED_TAPS)):
+            tap = kernel.coordinates(flat, window.taps)
+            spatial, inside = under_tap(kernel, x, window, at[1:-1], tap)
+            number = kernel.load_if(inside, x, [at[0], *spatial, at[-1]], code.constant(fill, x.dtype))
+            code.assign(total, combine(total, number, [*tap, 0, at[-1]]))
+        finish(lowering, kernel, job, at, total)
+
+
+@lowers(Conv, when=lambda job: job.is_depthwise() and is_native(job.inputs[0].dtype), epilogue=True)
+def depthwise(lowering: Lowering, job: Job) -> None:
+    weights, dtype = lowering.view(job.inputs[1]), summed_as(job)
+    with lowering.kernel("depthwise", job.multiply_adds) as kernel:
+
+        def combine(total: Number, number: Number, tap: Sequence[Index]) -> Number:
+            return number.to(dtype).multiply_add(kernel.load(weights, tap).to(dtype), total)
+
+        _slide(lowering, kernel, job, job.operator.fill, kernel.code.constant(0, dtype), combine)
+
+
+@lowers(Pool, when=lambda job: is_native(job.inputs[0].dtype), epilogue=True)
+def pool(lowering: Lowering, job: Job) -> None:
+    combiner, dtype = job.operator.combiner, job.inputs[0].dtype
+    identity = identity_of(combiner, dtype)
+    with lowering.kernel("pool") as kernel:
+        initial = kernel.code.constant(identity, dtype)
+        _slide(lowering, kernel, job, identity, initial, lambda total, number, _: FORMULAS[combiner](total, number))
