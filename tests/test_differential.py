@@ -5,7 +5,7 @@ import pytest
 from support.differential.bounds import allowed_results
 from support.differential.programs import Program
 from support.differential.trials import shrunk, trial
-from support.draws import each_target
+from support.draws import each_cpu_target
 from support.graphs import build, compile_for_cpu
 from support.rewrites import floats
 
@@ -18,7 +18,7 @@ from tensorkiln.ops.reduction import ArgExtreme, Reduce
 PROGRAMS = 40
 
 
-@each_target
+@each_cpu_target
 @pytest.mark.parametrize("threads", [1, 2])
 def test_random_programs(target, threads):
     def backend(graph):

@@ -10,9 +10,10 @@ from support.onnx_models import make_model
 
 from tensorkiln import compose
 from tensorkiln.backends.cpu.backend import CpuBackend
-from tensorkiln.backends.cpu.limits import Limits, measure_limits
+from tensorkiln.backends.cpu.limits import measure_limits
 from tensorkiln.backends.cpu.profiling import Profiler
 from tensorkiln.backends.cpu.target import choose_target, runnable_targets
+from tensorkiln.backends.measurements import Limits
 from tensorkiln.cli import main
 from tensorkiln.compose.windows import conv
 from tensorkiln.ops.windows import Conv, Window
