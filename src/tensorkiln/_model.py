@@ -6,13 +6,18 @@ import copy
 import functools
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from numbers import Real
 from typing import Any, Protocol
 
 from tensorkiln._feeds import Intake
+from tensorkiln._forks import delaying_forks, new_lock
 from tensorkiln._variants import MOST_VARIANTS, Shelf, Variant
 from tensorkiln.backends import Backend
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
+from tensorkiln.ir.deadlines import check_deadline, interpreting_until
 from tensorkiln.ir.faults import contained
 from tensorkiln.ir.interpreter import BrokenGuardError
 from tensorkiln.ir.program import ENTROPY_STATE, Port, Program
@@ -25,13 +30,29 @@ class State:
     def __init__(self, owner: bytes, arrays: Mapping[str, Array] | None = None) -> None:
         self._owner = owner
         self._arrays = dict(arrays or {})
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy draws unseeded random numbers of its own, or every worker would draw the same."""
         with self._lock:
             arrays = {name: array.copy() for name, array in self._arrays.items() if name != ENTROPY_STATE}
         return State, (self._owner, arrays)
+
+
+def _deadline_after(timeout: object) -> float:
+    if not isinstance(timeout, Real) or not timeout >= 0:
+        raise InputError(f"timeout={timeout!r}: it must be a number of seconds that is not negative, or None")
+    return time.monotonic() + float(min(timeout, threading.TIMEOUT_MAX / 2))
+
+
+@contextmanager
+def _holding(lock: threading.Lock, deadline: float | None) -> Iterator[None]:
+    while not lock.acquire(timeout=-1 if deadline is None else max(deadline - time.monotonic(), 0)):
+        check_deadline(deadline)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 class Provenance(Protocol):
@@ -42,6 +63,7 @@ class Provenance(Protocol):
 class Model:
     """A model that is ready to run. `tensorkiln.load` makes one. Any number of threads may run it at once."""
 
+    @delaying_forks()
     def __init__(
         self,
         read: Callable[[], Program],
@@ -54,7 +76,7 @@ class Model:
         self._provenance = provenance
         self._variants: tuple[Variant, ...] = ()
         self._fallbacks: frozenset[str] = frozenset()
-        self._compiling = threading.Lock()
+        self._compiling = new_lock()
         self._identity = os.urandom(16)  # which copies share, so that they take each other's states
         self._state = self.new_state()
         first = self._unshelve() or self._compile(None, self._state)
@@ -99,50 +121,57 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a .kiln file, which `load` reads on any CPU. It keeps `shapes=` and `outputs=`, but no state."""
-        from tensorkiln._saving import save_program
+        with delaying_forks(), self._compiling:
+            from tensorkiln._saving import save_program
 
-        with self._compiling:
             save_program(self._read(), path)
 
-    def run(self, feeds: Mapping[str, Any], state: State | None = None) -> dict[str, Any]:
-        """The outputs by name, in the model's order. They belong to the caller; the inputs are never written to."""
+    def run(
+        self, feeds: Mapping[str, Any], state: State | None = None, *, timeout: float | None = None
+    ) -> dict[str, Any]:
+        """The outputs by name, in the model's order. They belong to the caller; the inputs are never written to.
+
+        A run that lasts over `timeout` seconds raises an `Error` that is also a `TimeoutError`. That, like Ctrl-C,
+        takes effect between operators, and leaves the state as it was before the run.
+        """
+        deadline = None if timeout is None else _deadline_after(timeout)
         arrays = self._intake.accept(feeds)
         if state is None:
             state = self._state
         elif not isinstance(state, State) or state._owner != self._identity:
             raise InputError("the state must come from this model's new_state()")
-        return dict(zip(self._output_names, self._run_accepted(arrays, state), strict=False))
+        return dict(zip(self._output_names, self._run_accepted(arrays, state, deadline), strict=False))
 
     def _forget_program(self) -> None:
         """Frees the graph and whatever it holds. It is read again if another variant is needed."""
         self._read.cache_clear()
 
-    def _run_accepted(self, arrays: list[Any], state: State) -> list[Any]:
+    def _run_accepted(self, arrays: list[Any], state: State, deadline: float | None = None) -> list[Any]:
         """The outputs and then the states. The caller vouches that the arrays fit the inputs' types and ranks."""
         untried: Sequence[Variant] = self._variants
         while True:
             for variant in untried:
                 try:
-                    return self._run_variant(variant, arrays, state)
+                    return self._run_variant(variant, arrays, state, deadline)
                 except BrokenGuardError:
                     continue
-            if not (shelved := self._unshelve()):
+            if not (shelved := self._unshelve(deadline)):
                 break
             untried = [shelved]
         try:
-            if not (compiled := self._compile(arrays, state)):
+            if not (compiled := self._compile(arrays, state, deadline)):
                 raise BrokenGuardError("a loop's later iterations differ from its first")
-            return self._run_variant(compiled, arrays, state)
+            return self._run_variant(compiled, arrays, state, deadline)
         except BrokenGuardError as error:
             raise UnsupportedError(f"the model's structure changes within one run: {error}") from None
 
-    def _run_variant(self, variant: Variant, arrays: list[Any], state: State) -> list[Any]:
+    def _run_variant(self, variant: Variant, arrays: list[Any], state: State, deadline: float | None) -> list[Any]:
         if not variant.states:
-            results = variant.executable.run(arrays)
+            results = variant.executable.run(arrays, deadline)
         else:
-            with state._lock:
+            with state._lock if deadline is None else _holding(state._lock, deadline):
                 remembered = [state._arrays.get(name, initial) for name, initial in variant.states.items()]
-                results = variant.executable.run([*arrays, *remembered])
+                results = variant.executable.run([*arrays, *remembered], deadline)
                 state._arrays.update(zip(variant.states, results[len(self._output_names) :], strict=True))
         if variant is not self._variants[0]:
             self._put_first(variant)
@@ -151,19 +180,21 @@ class Model:
     def _put_first(self, variant: Variant) -> None:
         self._variants = (variant, *(other for other in self._variants if other is not variant))[:MOST_VARIANTS]
 
-    def _unshelve(self) -> Variant | None:
-        with self._compiling:
+    @delaying_forks()
+    def _unshelve(self, deadline: float | None = None) -> Variant | None:
+        with _holding(self._compiling, deadline):
             if variant := self._shelf.take() if self._shelf else None:
                 self._put_first(variant)
             return variant
 
     @contained("compiling the model")
-    def _compile(self, arrays: Sequence[Any] | None, state: State) -> Variant | None:
+    @delaying_forks()
+    def _compile(self, arrays: Sequence[Any] | None, state: State, deadline: float | None = None) -> Variant | None:
         """None where the structure depends on inputs that are not at hand."""
         from tensorkiln.compose.examples import NeedsExampleError
         from tensorkiln.compose.specialise import computed_ports, specialise
 
-        with self._compiling:
+        with _holding(self._compiling, deadline), interpreting_until(deadline):
             program = self._read()
             program.check_source()
             try:

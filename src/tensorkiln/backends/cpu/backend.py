@@ -12,7 +12,7 @@ from tensorkiln.backends.cpu.executable import CpuExecutable
 from tensorkiln.backends.cpu.linker import LLVM_VERSION, triple_of
 from tensorkiln.backends.cpu.pages import release_compiler_memory
 from tensorkiln.backends.cpu.pool import MOST_THREADS
-from tensorkiln.backends.cpu.target import Target, available_cpus, choose_target, host_features
+from tensorkiln.backends.cpu.target import Target, available_cpus, choose_target, host_features, permitted_cpus
 from tensorkiln.ir.graph import Graph
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class CpuBackend:
             from tensorkiln.backends.cpu.guards import GuardedExecutable
 
             return GuardedExecutable(compiled, self.threads)
-        executable = CpuExecutable(compiled, self.threads)
+        executable = CpuExecutable(compiled, min(self.threads, permitted_cpus()))  # more would only take turns
         release_compiler_memory()
         return executable
 

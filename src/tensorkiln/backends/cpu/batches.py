@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from contextlib import suppress
 from typing import Self
 
 from tensorkiln.backends.cpu.code import Code, module_text
@@ -14,29 +15,56 @@ _BATCH_INSTRUCTIONS = 6000  # each batch waits for the interpreter's lock some t
 
 
 class KernelBatches:
-    """The thread starts with the first full batch, and has ended when the `with` block has."""
+    """The thread starts with the first full batch, and has ended when the `with` block has.
+
+    It is no `ThreadPoolExecutor`, which takes no work once the main thread has ended or while another is forking.
+    """
 
     def __init__(self, target: Target) -> None:
         self._target = target
         self._waiting: dict[str, Code] = {}
-        self._thread = ThreadPoolExecutor(1)
-        self._compiled: list[Future[bytes]] = []
+        self._texts: list[str] = []
+        self._compiled: list[bytes] = []
+        self._added, self._is_closed = threading.Semaphore(0), False
+        self._thread = threading.Thread(target=self._compile_ahead)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        self._is_closed = True
+        self._added.release()
+        if self._thread.ident:
+            self._thread.join()
+
+    def _compile_next(self) -> None:
+        place = len(self._compiled)
+        self._compiled.append(compile_object(self._texts[place], self._target))
+        self._texts[place] = ""
+
+    def _compile_ahead(self) -> None:
+        with suppress(Exception):  # `objects` meets it again
+            while self._added.acquire() and not self._is_closed:
+                self._compile_next()
 
     def add(self, name: str, code: Code) -> None:
         self._waiting[name] = code
         if sum(each.length for each in self._waiting.values()) >= _BATCH_INSTRUCTIONS:
-            self._compiled.append(self._thread.submit(compile_object, self._take(), self._target))
+            self._end_batch()
+            if len(self._texts) == 1:
+                with suppress(RuntimeError):  # the interpreter is exiting, or the system has no more threads
+                    self._thread.start()
 
-    def _take(self) -> str:
+    def _end_batch(self) -> None:
         functions, self._waiting = self._waiting, {}
-        return module_text(functions, KERNEL_ATTRIBUTES)
+        self._texts.append(module_text(functions, KERNEL_ATTRIBUTES))
+        self._added.release()
 
     def objects(self) -> list[bytes]:
-        last = [compile_object(self._take(), self._target)] if self._waiting else []
-        return [*(future.result() for future in self._compiled), *last]
+        """Compiles what the thread has not come to."""
+        self.__exit__()
+        if self._waiting:
+            self._end_batch()
+        while len(self._compiled) < len(self._texts):
+            self._compile_next()
+        return self._compiled

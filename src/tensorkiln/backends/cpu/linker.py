@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
-import itertools
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from tensorkiln._forks import held_across_forks
 from tensorkiln.backends.cpu.target import Target, host_architecture
 
 LLVM_VERSION = llvm.llvm_version_info
-_library_numbers = itertools.count()
+held_across_forks.append(llvm.ffi.lib._lock)
 
 
 @functools.cache
@@ -49,10 +50,9 @@ def compile_object(text: str, target: Target, *, optimise: bool = True) -> bytes
         return bytes(machine.emit_object(module))
 
 
-@functools.cache
-def _engine() -> Any:
-    _initialise()
-    return llvm.create_lljit_compiler()
+def _unload(tracker: Any, engine: Any) -> None:
+    tracker.close()
+    engine.close()
 
 
 class Library:
@@ -66,7 +66,10 @@ class Library:
             builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
-        self._tracker = builder.link(_engine(), f"library{next(_library_numbers)}")
+        _initialise()
+        engine = llvm.create_lljit_compiler()  # a shared one keeps 10 kB of each library that it has unloaded
+        self._tracker = builder.link(engine, "library")
+        weakref.finalize(self, _unload, self._tracker, engine).atexit = False
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
-import threading
 
+from tensorkiln._forks import new_lock
 from tensorkiln.backends.cpu import host, runtime
 from tensorkiln.backends.cpu.code import module_text
 from tensorkiln.backends.cpu.linker import Library, compile_object
@@ -14,6 +14,7 @@ from tensorkiln.backends.cpu.target import choose_target
 from tensorkiln.errors import Error
 
 MOST_THREADS = 256
+_SHORT_GAP_SECONDS = 5e-4  # the longest that workers spin between runs, on a CPU whose pause is slow
 
 
 class Pool:
@@ -31,12 +32,15 @@ class Pool:
         self.address = -(-ctypes.addressof(self._memory) // line_bytes) * line_bytes
         self._words = (ctypes.c_uint64 * (words - runtime.LINE_WORDS)).from_address(self.address)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # workers may outlive the interpreter's clean-up
+        self._growing = new_lock()
         self.start_over()
 
     def start_over(self) -> None:
         """A forked child has none of its parent's workers."""
         ctypes.memset(self._words, 0, ctypes.sizeof(self._words))
-        self.threads, self._growing = 1, threading.Lock()
+        self.threads = 1
+        self._words[runtime.RESTFUL] = 1
+        self._words[runtime.SHORT_GAP] = max(int(_SHORT_GAP_SECONDS * self.ticks), 1)
         self._words[runtime.WAIT] = host.address_of(ctypes.pythonapi.PyThread_acquire_lock)
         self._words[runtime.WAKE] = host.address_of(ctypes.pythonapi.PyThread_release_lock)
         if sys.platform == "win32":
@@ -46,12 +50,12 @@ class Pool:
 
     def grow(self, threads: int) -> None:
         api, pointer = ctypes.pythonapi, ctypes.c_void_p
-        new_lock = ctypes.PYFUNCTYPE(pointer)(("PyThread_allocate_lock", api))
+        allocate_lock = ctypes.PYFUNCTYPE(pointer)(("PyThread_allocate_lock", api))
         take_lock = ctypes.PYFUNCTYPE(ctypes.c_int, pointer, ctypes.c_int)(("PyThread_acquire_lock", api))
         start = ctypes.PYFUNCTYPE(ctypes.c_long, pointer, pointer)(("PyThread_start_new_thread", api))
         with self._growing:
             while self.threads < threads:
-                line, lock = runtime.FIRST_THREAD + self.threads * runtime.LINE_WORDS, new_lock()
+                line, lock = runtime.FIRST_THREAD + self.threads * runtime.LINE_WORDS, allocate_lock()
                 take_lock(lock, 1)
                 for field, content in (
                     (runtime.LOCK, lock),
@@ -65,7 +69,7 @@ class Pool:
 
 
 _pool: Pool | None = None
-_creating = threading.Lock()
+_creating = new_lock()
 
 
 def the_pool() -> Pool:

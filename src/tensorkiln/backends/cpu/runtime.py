@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from tensorkiln.backends import ALIGNMENT
 from tensorkiln.backends.cpu.code import (
     Code,
+    Condition,
     Counter,
     Flag,
     Index,
@@ -24,6 +25,7 @@ from tensorkiln.backends.cpu.code import (
     negated,
     smaller,
     typed,
+    within,
 )
 from tensorkiln.backends.cpu.linker import triple_of
 from tensorkiln.backends.cpu.pages import HUGE_PAGE
@@ -36,6 +38,9 @@ BUSY, WAIT, WAKE, YIELD, STOP = range(5)
 
 `wait(lock, 1)` blocks until `wake(lock)`. Whoever sets `STOP` then wakes every worker.
 """
+SHORT_GAP, RELEASED, RESTFUL = range(5, 8)
+"""Also the header: runs that are fewer ticks apart are back to back, as all are if it is zero; when the last run
+ended; and how many runs in a row have not been back to back."""
 PENDING = LINE_WORDS
 FIRST_THREAD = 2 * LINE_WORDS
 CLAIM, FUNCTION, ARGUMENTS, THREADS, ASLEEP, LOCK, POOL, NUMBER = range(8)
@@ -44,8 +49,10 @@ SLOT_DATA, SLOT_CAPACITY, SLOT_BLOCK = range(SLOT_WORDS)
 MOST_TASKS = 2**31 - 1
 EXPORTS = ("tensorkiln_worker", "tensorkiln_launch", "tensorkiln_grow", "tensorkiln_reserve", "tensorkiln_free")
 
-# A pause is 20 to 50 ns, so a worker sleeps 0.2 ms or so after a run, and some 3 ms into a serial step.
-_SPINS_BETWEEN_RUNS, _SPINS_WITHIN_A_RUN, _SPINS_BEFORE_YIELDING = 1 << 13, 1 << 17, 1 << 11
+# A pause is 20 to 50 ns, so a worker sleeps 0.2 ms or so after back-to-back runs, a few microseconds after others,
+# and some 3 ms into a serial step.
+_SPINS_BETWEEN_RUNS, _SPINS_IN_ALL, _SPINS_BEFORE_YIELDING, _SPINS_BEFORE_LOOKING = 1 << 13, 1 << 17, 1 << 11, 128
+_RESTFUL_RUNS = 2  # one long gap, such as a garbage collection, does not end a series
 _ADVISE_HUGE_PAGES = 14
 _HALF = 1 << 32
 _FLUSH_DENORMALS = {"x86_64": 0x8040, "aarch64": 1 << 24}
@@ -99,6 +106,19 @@ def line_of(pool: Pointer, thread: Index) -> Pointer:
     return pool + FIRST_THREAD + thread * LINE_WORDS
 
 
+def take_pool(pool: Pointer) -> Condition:
+    """Whether it was free."""
+    for _ in pool.code.when(was_free := equal(atomic("xchg", pool + BUSY, 1), 0)):
+        gap, short = read_clock(pool.code) - (pool + RELEASED).load_integer(), (pool + SHORT_GAP).load_integer()
+        (pool + RESTFUL).store(choose(within(gap, short) | equal(short, 0), 0, (pool + RESTFUL).load_integer() + 1))
+    return was_free
+
+
+def release_pool(pool: Pointer) -> None:
+    (pool + RELEASED).store(read_clock(pool.code))
+    atomic("xchg", pool + BUSY, 0)
+
+
 def _has_tasks(claim: Integer) -> Flag:
     return Flag(claim.code, claim.code.value(f"icmp ult i64 {claim % _HALF}, {claim // _HALF}"))
 
@@ -131,26 +151,30 @@ def _work() -> Code:
 
 
 def _worker(target: Target) -> Code:
-    """worker(line): a thread's whole life."""
+    """worker(line): a thread's whole life. It counts its spins since it worked, and its looks at a free pool."""
     code = Code(["ptr"])
     [line] = code.parameters
-    pool, spins = (line + POOL).load_pointer(INT64), Counter(code, 0)
+    pool, spins, looks = (line + POOL).load_pointer(INT64), Counter(code, 0), Counter(code, 0)
     for _ in flushing_denormals(code, target):
         for stopped in code.repeat():
             for has_tasks in code.cases(_has_tasks(atomic_load(line + CLAIM))):
                 if has_tasks:
                     code.call("void", "work", typed(pool), typed((line + NUMBER).load_integer()))
                     spins.set(0)
+                    looks.set(0)
                 else:
                     _pause(code, target)
                     spins.set(spins.get() + 1)
-            for _ in code.when(equal((spins.get() + 1) % _SPINS_BEFORE_YIELDING, 0)):
+            for _ in code.when(equal((spins.get() + 1) % _SPINS_BEFORE_LOOKING, 0)):
                 code.jump(stopped, atomic_load(pool + STOP) > 0)
-                code.call("i32", (pool + YIELD).load_pointer())
-                patience = choose(equal(atomic_load(pool + BUSY), 0), _SPINS_BETWEEN_RUNS, _SPINS_WITHIN_A_RUN)
-                for _ in code.when(spins.get() >= patience):
+                for _ in code.when(equal((spins.get() + 1) % _SPINS_BEFORE_YIELDING, 0)):
+                    code.call("i32", (pool + YIELD).load_pointer())
+                looks.set(choose(equal(atomic_load(pool + BUSY), 0), looks.get() + 1, 0))
+                patience = choose(atomic_load(pool + RESTFUL) < _RESTFUL_RUNS, _SPINS_BETWEEN_RUNS, 0)
+                for _ in code.when((looks.get() * _SPINS_BEFORE_LOOKING > patience) | (spins.get() >= _SPINS_IN_ALL)):
                     _sleep(code, pool, line)
                     spins.set(0)
+                    looks.set(0)
     return code
 
 

@@ -80,14 +80,13 @@ class Schedule:
         if shares:  # a caller that finds the pool busy works alone
             allowed = Counter(code, 1)
             for _ in code.when((wanted := self._word("threads").load_integer()) > 1):
-                is_free = equal(runtime.atomic("xchg", self._pool + runtime.BUSY, 1), 0)
-                allowed.set(choose(is_free, smaller(wanted, threads), 1))
+                allowed.set(choose(runtime.take_pool(self._pool), smaller(wanted, threads), 1))
             self._threads = allowed.get()
         for _ in runtime.flushing_denormals(code, self.target):
             self._steps(body)
             code.place(self._exit)
         for _ in code.when(self._threads > 1):
-            runtime.atomic("xchg", self._pool + runtime.BUSY, 0)
+            runtime.release_pool(self._pool)
         code.leave(self._base.load_integer())
         return code
 

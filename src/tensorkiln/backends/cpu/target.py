@@ -13,6 +13,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from tensorkiln._control_groups import read_settings
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.ir.types import DType
 
@@ -139,15 +140,12 @@ def foreign_target(name: str) -> Target:
     return TARGETS[name] if name in TARGETS else choose_target(None if name == "host" else name)
 
 
+def permitted_cpus() -> int:
+    """Those that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def available_cpus() -> int:
-    """Those that this process may run on, and no more than its control group pays for."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    root = Path("/sys/fs/cgroup")
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
-        except (OSError, ValueError):  # no such controller, or the quota is "max"
-            continue
-        if quota > 0:
-            count = min(count, math.ceil(quota / period))
-    return count
+    """Of the permitted ones, no more than the process's control groups pay for."""
+    quotas = [*read_settings("", "cpu.max"), *read_settings("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    return min([permitted_cpus(), *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
