@@ -37,7 +37,7 @@ def block_linear(x: Value, codes: Value, scales: Value, zeros: Value, bits: int,
     if (
         x.dtype == FLOAT32
         and size % SMALLEST_BLOCK == 0
-        and all(y.constant is not None for y in (codes, scales, zeros))
+        and all(y.constant is not None and y.constant.size for y in (codes, scales, zeros))
     ):
         whole = compose.pad(x, (0,) * x.rank, (*(0,) * (x.rank - 1), blocks * size - depth))
         return compose.apply(BlockMatMul(bits, may_round), whole, codes, scales, zeros)

@@ -70,9 +70,10 @@ class BlockMatMul(PackedMatMul):
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         x, codes, scales, zeros = inputs
         levels = (codes[..., None] >> np.arange(0, 8, self.bits, dtype=UINT8)) & (2**self.bits - 1)
-        weights = (levels.reshape(*scales.shape, -1) - zeros[..., None]) * scales[..., None]
+        size = codes.shape[-1] * 8 // self.bits
+        weights = (levels.reshape(*scales.shape, size) - zeros[..., None]) * scales[..., None]
         if self.rounds_input:
             blocks = x.reshape(*x.shape[:-1], *weights.shape[1:])
             steps = np.abs(blocks).max(-1, keepdims=True) / LARGEST_ROUNDED
             x = (np.rint(blocks / np.where(steps == 0, 1, steps)) * steps).reshape(x.shape)
-        return [x @ weights.reshape(len(weights), -1).T]
+        return [x @ weights.reshape(len(weights), x.shape[-1]).T]
