@@ -30,10 +30,13 @@ class Allowance:
                 if (size := _reach(type)) > self._tensor_bytes:
                     raise limits.TENSOR_BYTES.refusal(f"the tensor {type}", size)
 
-    def spend_node(self) -> None:
-        self._nodes_left -= 1
-        if self._nodes_left < 0:
+    def foresee_nodes(self, count: int) -> None:
+        if count > self._nodes_left:
             raise limits.NODES.refusal("the model")
+
+    def spend_node(self) -> None:
+        self.foresee_nodes(1)
+        self._nodes_left -= 1
 
     def spend_folding(self, size: int) -> None:
         self._folding_left -= size

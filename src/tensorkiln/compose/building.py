@@ -112,6 +112,12 @@ class Builder(Requirements):
         if self.allowance:
             self.allowance.spend_folding(size)
 
+    def unrolled(self, count: int) -> range:
+        """For a loop of Python's that adds nodes, and whose length the model chooses: one too long is not begun."""
+        if self.allowance:
+            self.allowance.foresee_nodes(count)
+        return range(count)
+
     def local(self, value: Value) -> Value:
         """The value as this graph can use it."""
         if value.constant is not None or value.graph is self.graph:

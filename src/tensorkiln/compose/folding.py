@@ -17,6 +17,7 @@ from tensorkiln.ops.reduction import Reduce
 from tensorkiln.ops.sizes import FromSizes
 
 MOST_ELEMENTS = 64
+_LONGEST_FORMULA, _DEEPEST_FORMULA = 256, 64
 _TRACKED_TYPES = (BOOL, INT32, INT64, FLOAT32, FLOAT64)  # floats only while they hold whole numbers
 
 
@@ -40,6 +41,13 @@ def rearrangement_behind(value: Value) -> Node | None:
         return None
     counts = [x.tensor.count if x.dtype == INT64 else None for x in (*node.inputs, value)]
     return node if all(isinstance(count, int) and count <= MOST_ELEMENTS for count in counts) else None
+
+
+def _is_short(size: Size) -> bool:
+    """Squaring a size again and again would give exponentially many terms. The run computes what is not folded."""
+    terms = size.terms if isinstance(size, symbols.Expression) else {(): size}
+    length = sum(len(term) + factor.bit_length() // 64 for term, factor in terms.items())
+    return length <= _LONGEST_FORMULA and symbols.depth(size) <= _DEEPEST_FORMULA
 
 
 def _magnitude(size: Size) -> Size:
@@ -106,7 +114,8 @@ def fold_sizes(operator: Operator, inputs: Sequence[Value], result: TensorType) 
         case Elementwise(function):
             dtype = inputs[-1].dtype
             rules = _ON_BOOLS if dtype == BOOL else _ON_ANY if is_float(dtype) else _ON_INTEGERS
-            return _each(rules[function], *arrays) if function in rules else None
+            is_simple = all(_is_short(size) for array in arrays for size in array.flat)
+            return _each(rules[function], *arrays) if function in rules and is_simple else None
         case Cast(dtype):
             return _each(_nonzero, *arrays) if dtype == BOOL else arrays[0]
         case Reduce(combiner, axes) if arrays[0].size:

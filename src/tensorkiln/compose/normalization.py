@@ -91,5 +91,6 @@ def local_response_norm(x: Value, axis: int, size: int, bias: float, alpha: floa
         raise ModelError(f"a window cannot have the size {size}")
     axis, nothing = compose.axis_of(x, axis), (0,) * x.rank
     squares = compose.pad(x * x, replace_axis(nothing, axis, (size - 1) // 2), replace_axis(nothing, axis, size // 2))
-    total = functools.reduce(operator.add, (compose.narrow(squares, axis, tap, x.shape[axis]) for tap in range(size)))
+    taps = compose.builder().unrolled(size)
+    total = functools.reduce(operator.add, (compose.narrow(squares, axis, tap, x.shape[axis]) for tap in taps))
     return x * compose.elementwise("power", total * alpha + bias, -beta)

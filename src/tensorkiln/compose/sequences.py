@@ -63,8 +63,9 @@ def known_length(sequence: Value) -> Size | None:
 
 
 def _known_items(sequence: Value) -> list[Value] | None:
-    count = known_length(sequence)
-    return [element_within(sequence, position) for position in range(count)] if isinstance(count, int) else None
+    if not isinstance(count := known_length(sequence), int):
+        return None
+    return [element_within(sequence, position) for position in builder().unrolled(count)]
 
 
 def length(sequence: Value) -> Size:

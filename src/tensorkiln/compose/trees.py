@@ -114,6 +114,7 @@ def _in_rounds(votes: Votes, node_count: int, target_count: int) -> tuple[Array,
     leaves = votes.leaves[order]
     rounds = np.arange(len(leaves)) - np.searchsorted(leaves, leaves)
     shape = (rounds.max(initial=0) + 1, node_count)
+    compose.builder().spend_folding(int(shape[0]) * node_count * (INT32.itemsize + votes.weights.itemsize))
     targets, weights = np.full(shape, target_count, INT32), np.zeros(shape, votes.weights.dtype)
     targets[rounds, leaves], weights[rounds, leaves] = votes.targets[order], votes.weights[order]
     return targets, weights

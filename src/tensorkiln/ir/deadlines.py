@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,16 @@ _interpreting: ContextVar[float | None] = ContextVar("deadline", default=None)
 def check_deadline(deadline: float | None) -> None:
     if deadline is not None and time.monotonic() >= deadline:
         raise DeadlineError("the run did not finish within its timeout")
+
+
+@contextmanager
+def holding(lock: threading.Lock, deadline: float | None) -> Iterator[None]:
+    while not lock.acquire(timeout=-1 if deadline is None else max(deadline - time.monotonic(), 0)):
+        check_deadline(deadline)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @contextmanager

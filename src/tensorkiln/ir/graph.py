@@ -169,6 +169,8 @@ class _End(Node):
     """Replaces one of very many outputs without going through the rest."""
 
     __slots__ = ("_frozen", "_positions", "_values")
+    _frozen: tuple[Value, ...] | None
+    _values: list[Value]
 
     def __init__(self) -> None:
         super().__init__(Return(), (), ())
@@ -181,7 +183,7 @@ class _End(Node):
 
     @inputs.setter
     def inputs(self, values: tuple[Value, ...]) -> None:
-        self._frozen: tuple[Value, ...] | None = values
+        self._frozen = values
         self._values = list(values)
         self._positions: dict[Value, list[int]] = {}
         for position, value in enumerate(values):

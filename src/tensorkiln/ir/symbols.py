@@ -17,6 +17,7 @@ LARGEST_EXTENT = 2**31 - 1
 
 Function = Literal["quotient", "minimum", "maximum", "is_zero", "is_positive"]
 
+_DEEPEST_SHOWN = 5  # calls share their operands, so a formula written out can be exponentially long
 _serial_numbers = itertools.count()
 
 
@@ -27,6 +28,7 @@ class Atom:
         self.lower, self.upper = lower, upper
         self.serial = next(_serial_numbers)
         self.symbols: frozenset[Symbol] = frozenset()
+        self.depth = 0
 
     @property
     def size(self) -> Expression:
@@ -52,8 +54,11 @@ class Call(Atom):
         super().__init__(lower, upper)
         self.function, self.operands = function, operands
         self.symbols = symbols_in(operands)
+        self.depth = 1 + max(map(depth, operands))
 
     def __repr__(self) -> str:
+        if self.depth > _DEEPEST_SHOWN:
+            return f"size{self.serial}"
         return f"{self.function}({', '.join(map(str, self.operands))})"
 
 
@@ -169,6 +174,11 @@ def as_atom(size: Size) -> Atom | None:
 def symbols_in(sizes: Iterable[Size]) -> frozenset[Symbol]:
     atoms = (atom for size in sizes if isinstance(size, Expression) for term in size.terms for atom in term)
     return frozenset().union(*(atom.symbols for atom in atoms))
+
+
+def depth(size: Size) -> int:
+    """How many calls lie within each other."""
+    return max((atom.depth for term in _terms(size) for atom in term), default=0)
 
 
 def lower_bound(size: Size) -> int:
@@ -310,18 +320,28 @@ FUNCTIONS: Mapping[Function, Callable[..., Size]] = {
 }
 
 
+def _calls_within(size: Size) -> list[Call]:
+    """Each comes after those in its operands. A chain of them may be deeper than Python's stack."""
+    found: set[Call] = set()
+    sizes = [size]
+    while sizes:
+        fresh = {atom for term in _terms(sizes.pop()) for atom in term if isinstance(atom, Call)} - found
+        found |= fresh
+        sizes += (operand for call in fresh for operand in call.operands)
+    return sorted(found, key=lambda call: call.serial)
+
+
 def evaluate(size: Size, bindings: Mapping[Symbol, int]) -> int:
+    if not isinstance(size, Expression):
+        return int(size)
     known: dict[Atom, int] = {}
 
     def of_atom(atom: Atom) -> int:
-        if isinstance(atom, Symbol):
-            return bindings[atom]
-        if atom not in known:
-            assert isinstance(atom, Call)
-            known[atom] = lower_bound(FUNCTIONS[atom.function](*map(of_size, atom.operands)))
-        return known[atom]
+        return bindings[atom] if isinstance(atom, Symbol) else known[atom]
 
     def of_size(size: Size) -> int:
         return sum(coefficient * math.prod(map(of_atom, term)) for term, coefficient in _terms(size).items())
 
+    for call in _calls_within(size):
+        known[call] = lower_bound(FUNCTIONS[call.function](*map(of_size, call.operands)))
     return of_size(size)

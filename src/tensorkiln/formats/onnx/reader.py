@@ -57,7 +57,8 @@ def _check_expansion(graph: onnx.GraphProto, functions: Mapping[_FunctionName, o
         names = ((_domain(node.domain), node.op_type, node.overload) for node in nodes)
         return len(nodes), [*range(first, len(graphs)), *(name for name in names if name in functions)]
 
-    check_expansion(0, contents)
+    main: int | _FunctionName = 0
+    check_expansion(main, contents)
 
 
 def _domain(name: str) -> str:

@@ -1,6 +1,7 @@
 """The operators of ai.onnx.ml that prepare features, and those on maps."""
 
 import math
+import sys
 from typing import Any, Literal
 
 import numpy as np
@@ -179,5 +180,6 @@ def cast_map(
         values = compose.apply(MapValues(Symbol()), x)
     else:
         compose.require(symbols.less(0, max_map), "max_map is {}", max_map)
+        compose.builder().spend_folding(max_map * sys.getsizeof(max_map))
         values = compose.apply(ReadMap(tuple(range(max_map)), "0" if single_map(x.type).dtype == STRING else 0), x)
     return as_rows((cast_strings if STRING in (values.dtype, dtype) else compose.cast)(values, dtype))

@@ -72,7 +72,7 @@ def sequence_map(first: Value, *others: Value, body: Subgraph) -> list[Value]:
     if not isinstance(count, int) and any(map(_mixes_ranks, mapped)):
         [count] = compose.fixed(count)
     if isinstance(count, int) and count:
-        columns = zip(*map(results_at, range(count)), strict=True)
+        columns = zip(*map(results_at, compose.builder().unrolled(count)), strict=True)
         return [sequences.make_sequence(column, column[0].dtype) for column in columns]
 
     def step(index: Size, collected: list[Value]) -> Step:

@@ -107,7 +107,7 @@ def split_(
     axis = compose.axis_of(x, axis)
     if split is not None and compose.sizes(split):
         return compose.split(x, axis, compose.sizes(split))
-    parts = num_outputs or output_count
+    parts = len(compose.builder().unrolled(num_outputs or output_count))
     each = symbols.ceiling_quotient(x.shape[axis], parts)
     return compose.split(x, axis, [*[each] * (parts - 1), x.shape[axis] - each * (parts - 1)])
 

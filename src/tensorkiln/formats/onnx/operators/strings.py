@@ -102,4 +102,7 @@ def _column_weights(weights: Sequence[float], columns: Sequence[int], width: int
     by_column = dict(zip(columns, weights, strict=True))
     if any(by_column[column] != weight for column, weight in zip(columns, weights, strict=True)):
         raise UnsupportedError("n-grams that share an index and differ in weight")
-    return compose.tensor(np.array([by_column.get(column, 0) for column in range(width)], FLOAT32))
+    compose.builder().spend_folding(width * FLOAT32.itemsize)
+    table = np.zeros(width, FLOAT32)
+    table[list(columns)] = weights
+    return compose.tensor(table)
