@@ -7,8 +7,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, Protocol
 
@@ -17,7 +16,7 @@ from tensorkiln._forks import delaying_forks, new_lock
 from tensorkiln._variants import MOST_VARIANTS, Shelf, Variant
 from tensorkiln.backends import Backend
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
-from tensorkiln.ir.deadlines import check_deadline, interpreting_until
+from tensorkiln.ir.deadlines import holding, interpreting_until
 from tensorkiln.ir.faults import contained
 from tensorkiln.ir.interpreter import BrokenGuardError
 from tensorkiln.ir.program import ENTROPY_STATE, Port, Program
@@ -43,16 +42,6 @@ def _deadline_after(timeout: object) -> float:
     if not isinstance(timeout, Real) or not timeout >= 0:
         raise InputError(f"timeout={timeout!r}: it must be a number of seconds that is not negative, or None")
     return time.monotonic() + float(min(timeout, threading.TIMEOUT_MAX / 2))
-
-
-@contextmanager
-def _holding(lock: threading.Lock, deadline: float | None) -> Iterator[None]:
-    while not lock.acquire(timeout=-1 if deadline is None else max(deadline - time.monotonic(), 0)):
-        check_deadline(deadline)
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 class Provenance(Protocol):
@@ -169,7 +158,7 @@ class Model:
         if not variant.states:
             results = variant.executable.run(arrays, deadline)
         else:
-            with state._lock if deadline is None else _holding(state._lock, deadline):
+            with state._lock if deadline is None else holding(state._lock, deadline):
                 remembered = [state._arrays.get(name, initial) for name, initial in variant.states.items()]
                 results = variant.executable.run([*arrays, *remembered], deadline)
                 state._arrays.update(zip(variant.states, results[len(self._output_names) :], strict=True))
@@ -182,7 +171,7 @@ class Model:
 
     @delaying_forks()
     def _unshelve(self, deadline: float | None = None) -> Variant | None:
-        with _holding(self._compiling, deadline):
+        with holding(self._compiling, deadline):
             if variant := self._shelf.take() if self._shelf else None:
                 self._put_first(variant)
             return variant
@@ -194,7 +183,7 @@ class Model:
         from tensorkiln.compose.examples import NeedsExampleError
         from tensorkiln.compose.specialise import computed_ports, specialise
 
-        with _holding(self._compiling, deadline), interpreting_until(deadline):
+        with holding(self._compiling, deadline), interpreting_until(deadline):
             program = self._read()
             program.check_source()
             try:

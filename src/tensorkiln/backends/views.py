@@ -61,11 +61,16 @@ class View:
         return symbols.product(self.shape)
 
     @property
+    def span(self) -> Size:
+        """How many elements lie from its lowest address to its highest, if it has any."""
+        axes = zip(self.shape, self.strides, strict=True)
+        return 1 + sum((size - 1) * symbols.maximum(stride, -stride) for size, stride in axes)
+
+    @property
     def distinct_count(self) -> Size:
         """A bound, which counts a repeated axis once, and overlapping windows as the range that they span."""
-        axes = [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if stride != 0]
-        span = 1 + sum((size - 1) * symbols.maximum(stride, -stride) for size, stride in axes)
-        return symbols.clamp(span, 0, symbols.product(size for size, _ in axes))
+        sizes = (size for size, stride in zip(self.shape, self.strides, strict=True) if stride != 0)
+        return symbols.clamp(self.span, 0, symbols.product(sizes))
 
     @property
     def is_dense(self) -> bool:

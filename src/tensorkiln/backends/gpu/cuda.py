@@ -89,6 +89,7 @@ class CudaDevice(Device):
         try:
             self._release()
             yield
+            self._release()
         finally:
             driver.cuCtxPopCurrent()
 
@@ -163,8 +164,8 @@ class CudaDevice(Device):
         _checked(driver.cuStreamSynchronize(self._stream))
 
     def recorded(self, calls: Sequence[Call]) -> Callable[[], None]:
-        """As one graph."""
-        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        """As one graph. A stricter mode would forbid the collector to free another device's memory meanwhile."""
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         _checked(driver.cuStreamBeginCapture(self._stream, mode))
         try:
             super().recorded(calls)()

@@ -12,6 +12,7 @@ from typing import Any
 
 from tensorkiln.backends.gpu.traits import Traits
 from tensorkiln.errors import Error, UnsupportedError
+from tensorkiln.ir.deadlines import holding
 from tensorkiln.ir.types import Array
 
 
@@ -46,16 +47,16 @@ class Device(ABC):
         return f"{self.name} ({self.model})"
 
     @contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(self, deadline: float | None = None) -> Iterator[None]:
         """By one thread at a time. The driver's errors become tensorkiln's."""
         if os.getpid() != self._process:
             raise Error("a GPU driver cannot be used after a fork: start processes with 'spawn' or 'forkserver'")
-        with self._lock, self._driving():
+        with holding(self._lock, deadline), self._driving():
             yield
 
     def out_of_memory(self, cause: str) -> Error:
         advice = "free some, use smaller inputs, or choose another device or backend='cpu'"
-        return Error(f"too little memory on {self}, which has {self.memory >> 20} MiB: {cause}; {advice}")
+        return Error(f"out of memory on {self}, which has {self.memory >> 20} MiB: {cause}; {advice}")
 
     @abstractmethod
     def _driving(self) -> AbstractContextManager[None]: ...

@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import importlib
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tensorkiln.backends.gpu.device import Device, NoDeviceError
+from tensorkiln.errors import Error
 
 _INTERFACES = {"cuda": "cuda-bindings", "opencl": "pyopencl"}
 
@@ -25,7 +27,7 @@ def _find(interface: str) -> Found:
         return Found(importlib.import_module(f"tensorkiln.backends.gpu.{interface}").find_devices())
     except ImportError:
         return Found([], f"no {_INTERFACES[interface]}: pip install 'tensorkiln[gpu]'")
-    except NoDeviceError as error:
+    except Error as error:
         return Found([], str(error))
 
 
@@ -34,23 +36,30 @@ def find_all() -> dict[str, Found]:
     return {interface: _find(interface) for interface in _INTERFACES}
 
 
-def default_device() -> Device | None:
-    """The first real GPU, or else a CPU that OpenCL drives."""
-    gpus = (device for interface in _INTERFACES for device in _find(interface).devices if not device.is_cpu)
-    return next(gpus, None) or next(iter(_find("opencl").devices), None)
+def default_device(interfaces: Iterable[str] = _INTERFACES) -> Device | None:
+    """The first real GPU, or else a CPU that OpenCL drives. No driver is started after one that has a GPU."""
+    cpus = []
+    for device in (device for interface in interfaces for device in _find(interface).devices):
+        if not device.is_cpu:
+            return device
+        cpus.append(device)
+    return next(iter(cpus), None)
 
 
 def choose_device(name: str | None) -> Device:
-    """An interface's name stands for its first device."""
-    if name is None:
-        device = default_device()
+    """An interface's name stands for its default device. A CPU is taken without a warning only by its full name."""
+    if name is None or name in list(_INTERFACES):
+        device = default_device([name] if name else _INTERFACES)
         if device and device.is_cpu:
-            warnings.warn(f"there is no GPU, so the GPU kernels run on the CPU, as {device}", stacklevel=5)
+            warnings.warn(f"the GPU kernels run on the CPU, as {device}: no GPU was found{_listing()}", stacklevel=5)
     else:
-        interface = str(name).partition(":")[0]
-        devices = _find(interface).devices if interface in _INTERFACES else []
-        device = next((each for each in devices if name in (interface, each.name)), None)
-    if device:
-        return device
-    lines = [f"\n  {key}: {', '.join(map(str, found.devices)) or found.problem}" for key, found in find_all().items()]
-    raise NoDeviceError(("no GPU was found" if name is None else f"device={name!r} was not found") + "".join(lines))
+        interfaces = [interface for interface in _INTERFACES if str(name).startswith(f"{interface}:")]
+        device = next((each for key in interfaces for each in _find(key).devices if each.name == name), None)
+    if not device:
+        raise NoDeviceError(("no GPU was found" if name is None else f"device={name!r} was not found") + _listing())
+    return device
+
+
+def _listing() -> str:
+    found = find_all().items()
+    return "".join(f"\n  {key}: {', '.join(map(str, each.devices)) or each.problem}" for key, each in found)

@@ -45,6 +45,8 @@ class _Recording:
     sent: dict[int, _Place] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
     fetched: dict[int, _Place] = field(default_factory=dict)
+    has_loop: bool = False
+    """A replay cannot be stopped, as a loop with a timeout must be."""
     replay: Callable[[], None] | None = None
 
 
@@ -68,7 +70,7 @@ class GpuExecutable:
         bindings, held = bind_inputs(self._inputs, arrays), dict(enumerate(arrays)) | self._host_constants
         borrowed = set(held)
         try:
-            with self.device.in_use():
+            with self.device.in_use(deadline):
                 check_deadline(deadline)
                 if self.failures:
                     self.device.write(self.status, 0, np.zeros(1, INT64))
@@ -84,15 +86,16 @@ class GpuExecutable:
 
     def _perform(self, bindings: Bindings, held: dict[int, Any], deadline: float | None) -> None:
         key = tuple(bindings.values())
-        if recording := self.recordings.pop(key, None):
-            self.recordings[key] = recording
+        recording = self.recordings.get(key)
+        if recording and (deadline is None or not recording.has_loop):
+            self.recordings[key] = self.recordings.pop(key)
             recording.replay = recording.replay or self.device.recorded(recording.calls)
             for number, place in recording.sent.items():
                 self.send(place, held[number])
             recording.replay()
             held.update((number, self.fetch(place)) for number, place in recording.fetched.items())
             return
-        run = _Run(self, bindings, held, deadline, None if self.launch else _Recording())
+        run = _Run(self, bindings, held, deadline, None if self.launch or recording else _Recording())
         run.perform(self.steps)
         if run.recording and run.recording.calls:
             self.recordings = dict([*self.recordings.items(), (key, run.recording)][-_MOST_RECORDINGS:])
@@ -204,6 +207,8 @@ class _Run:
             self.recording = self.recording if len(self.recording.calls) <= _MOST_RECORDED_CALLS else None
 
     def _repeat(self, step: steps.Repeat) -> None:
+        if self.recording:
+            self.recording.has_loop = True
         for index in range(self._size(step.limit)):
             if (index + 1) % _MOST_QUEUED_ITERATIONS == 0:
                 self.executable.device.finish()

@@ -19,7 +19,8 @@ THREADS = 256
 class Kernel:
     """A view is passed as a buffer and an offset in bytes, a size as an i64, and a failure as a buffer and a number.
 
-    Indices are 32 bits wide, which GPUs compute on much faster. The launch is refused unless `extents` fit that.
+    Indices are 32 bits wide, which GPUs compute on much faster. The launch is refused unless `extents`, and the
+    spans of the views, fit that.
     """
 
     def __init__(self, store_table: Callable[[Array], View]) -> None:

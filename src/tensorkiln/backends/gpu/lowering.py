@@ -54,7 +54,7 @@ class Lowering(BaseLowering):
         yield kernel
         if kernel.groups == 0:
             return
-        for extent in (*kernel.extents, *(view.distinct_count for view in kernel.touched)):
+        for extent in (*kernel.extents, *(view.span for view in kernel.touched)):
             if (fits := symbols.less_equal(extent, MOST_ELEMENTS)) != 1:
                 place = self.node.describe() if self.node else "an output"
                 check = steps.Require(fits, Failure(place, TOO_MANY_ELEMENTS), (extent,))

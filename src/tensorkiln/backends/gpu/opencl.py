@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,11 @@ def find_devices() -> list[Device]:
         platforms = cl.get_platforms()
     except cl.Error:
         raise NoDeviceError(f"no driver: {_INSTALL}") from None
-    if not (found := [device for platform in platforms for device in platform.get_devices() if device.available]):
+    found = []
+    for platform in platforms:
+        with suppress(cl.Error):  # the driver of a GPU that is not there must not hide the others
+            found += [device for device in platform.get_devices() if device.available]
+    if not found:
         raise NoDeviceError(f"no device for {', '.join(platform.name for platform in platforms)}: {_INSTALL}")
     return [OpenClDevice(number, device) for number, device in enumerate(found)]
 

@@ -177,10 +177,11 @@ class _Slab:
 
     def fetch(self, start: Index) -> list[Number]:
         kernel, depths = self._tile.kernel, {}
+        divisors = tuple(symbols.maximum(size, 1) for size in self._depth)  # the first fetch is made even of no depth
         for step in dict.fromkeys(step for _, step in self._places):
             flat = kernel.code.index(f"{start} + {step}")
             depths[step] = (
-                kernel.coordinates(flat, self._depth),
+                kernel.coordinates(flat, divisors),
                 f"{flat} < {kernel.index(symbols.product(self._depth))}",
             )
         return [self._operand.load(self._batch, self._lines[line], *depths[step]) for line, step in self._places]
