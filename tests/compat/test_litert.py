@@ -1,5 +1,7 @@
 """Each test plays one client against LiteRT's interpreter and ours, or checks a refusal."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -230,6 +232,17 @@ def test_delegates_and_writing_to_weights_are_refused():
     with pytest.raises(tensorkiln.UnsupportedError, match="cannot be set"):
         allocated(ours).set_tensor(2, floats(3))
     assert not allocated(ours).tensor(2)().flags.writeable
+
+
+def test_it_can_take_the_place_of_a_package():
+    script = """
+import sys
+from tensorkiln.compat import litert
+sys.modules["tflite_runtime"] = litert
+from tflite_runtime.interpreter import Interpreter
+assert Interpreter is litert.Interpreter
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_the_cache_keeps_resized_models_apart_and_the_file_may_go(tmp_path, monkeypatch):
