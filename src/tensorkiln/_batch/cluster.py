@@ -6,6 +6,7 @@ import logging
 import os
 import pickle
 import sys
+import warnings
 from collections.abc import Generator, Iterable
 from contextlib import redirect_stdout
 from typing import Any
@@ -72,6 +73,7 @@ def run_on_ray(
 def _configure(context: Any) -> None:
     context.execution_options.preserve_order = True
     context.enable_progress_bars = context.print_on_execution_start = False
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # nothing else bounds the retries
     logging.getLogger("ray.data").setLevel(logging.ERROR)
 
 
