@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -365,6 +366,14 @@ def test_without_ray_the_extra_is_named_and_statistics_are_off_before_the_import
     monkeypatch.setattr(os, "environ", dict(chosen))
     assert "tensorkiln[ray]" in batch("--ray", status=1)
     assert os.environ["RAY_USAGE_STATS_ENABLED"] == expected
+
+
+def test_a_ray_that_does_not_start_is_an_error_and_the_job_resumes(batch, monkeypatch):
+    ray = mock.Mock(**{"init.side_effect": Exception("the node timed out"), "exceptions.RayError": ArithmeticError})
+    monkeypatch.setattr("tensorkiln._batch.cluster.import_ray", lambda: ray)
+    write_arrays(X[:2])
+    assert "cannot start Ray: the node timed out" in batch("--ray", status=1)
+    assert batch()["succeeded"] == 2
 
 
 def test_ray_gives_the_same_rows_though_a_worker_is_killed(batch):

@@ -51,7 +51,7 @@ def run_on_ray(
     blocks = [{"task": pickle.dumps(task)} for task in tasks]
     with redirect_stdout(sys.stderr):
         try:
-            ray.init(include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+            _start(ray)
             _configure(ray.data.DataContext.get_current())
             dataset = ray.data.from_items(blocks, override_num_blocks=len(blocks)).map_batches(
                 BatchWorker,
@@ -68,6 +68,13 @@ def run_on_ray(
             raise Error(f"Ray stopped the job: {getattr(error, 'cause', None) or error}") from None
         finally:
             ray.shutdown()
+
+
+def _start(ray: Any) -> None:
+    try:
+        ray.init(include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:  # a node that is slow to start raises this very class
+        raise Error(f"cannot start Ray: {error}") from None
 
 
 def _configure(context: Any) -> None:
