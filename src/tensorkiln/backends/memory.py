@@ -7,6 +7,7 @@ grows on demand and keeps its size from run to run. So a size that depends on da
 from __future__ import annotations
 
 import bisect
+import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -17,6 +18,7 @@ from tensorkiln.ir.layout import estimate
 
 LARGEST_FIXED_BUFFER = 1 << 30  # larger ones go to slots, where an allocation that fails is reported
 _FOREVER = 1 << 62
+_MOST_GAPS_TRIED = 256  # so that planning is linear however ragged the block becomes
 
 
 @dataclass
@@ -56,36 +58,67 @@ def lifetimes(steps: Sequence[Step]) -> dict[Buffer, list[int]]:
     return spans
 
 
+class _Block:
+    """Gives each buffer the lowest gap that holds it. The last gap has no end."""
+
+    def __init__(self) -> None:
+        self._gaps = [(0, _FOREVER)]
+        self._taken: list[tuple[int, int, int]] = []  # a heap of (last step, start, end)
+
+    def place(self, size: int, first: int, last: int) -> int:
+        while self._taken and self._taken[0][0] < first:
+            self._release(*heapq.heappop(self._taken)[1:])
+        if not size:
+            return 0
+        tried = enumerate(self._gaps[:_MOST_GAPS_TRIED])
+        position = next((position for position, (start, end) in tried if end - start >= size), len(self._gaps) - 1)
+        start, end = self._gaps[position]
+        self._gaps[position : position + 1] = [(start + size, end)] if start + size < end else []
+        heapq.heappush(self._taken, (last, start, start + size))
+        return start
+
+    def _release(self, start: int, end: int) -> None:
+        low = high = bisect.bisect(self._gaps, (start, end))
+        if low and self._gaps[low - 1][1] == start:
+            low -= 1
+            start = self._gaps[low][0]
+        if self._gaps[high][0] == end:
+            end = self._gaps[high][1]
+            high += 1
+        self._gaps[low:high] = [(start, end)]
+
+
+class _Slots:
+    """Of the free slots nearest in size, gives the one freed last."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._taken: list[tuple[int, int, int]] = []  # a heap of (last step, slot, bits of its estimated size)
+        self._free: dict[int, list[tuple[int, int]]] = {}  # by those bits, (last step, slot) in the order of freeing
+
+    def place(self, size: int, first: int, last: int) -> int:
+        while self._taken and self._taken[0][0] < first:
+            until, slot, bits = heapq.heappop(self._taken)
+            self._free.setdefault(bits, []).append((until, slot))
+        wanted = size.bit_length()
+        if last < _FOREVER and (free := [bits for bits, slots in self._free.items() if slots]):
+            bits = max(free, key=lambda bits: (-abs(bits - wanted) // 2, self._free[bits][-1]))
+            _, slot = self._free[bits].pop()
+        else:
+            bits, slot, self.count = wanted, self.count, self.count + 1
+        heapq.heappush(self._taken, (last, slot, max(bits, wanted)))
+        return slot
+
+
 def plan_memory(steps: Sequence[Step], largest_fixed: int = LARGEST_FIXED_BUFFER) -> MemoryPlan:
     """Prefers the memory freed last, which is the likeliest to be in cache."""
-    plan = MemoryPlan()
-    occupied: list[tuple[int, int, int]] = []  # (offset, end, last step), by offset
-    slots: list[tuple[int, int]] = []  # (last step, estimated size)
+    plan, block, slots = MemoryPlan(), _Block(), _Slots()
     for buffer, (first, last) in lifetimes(steps).items():
         if buffer.kind == "temporary" and isinstance(buffer.size, int) and buffer.size <= largest_fixed:
-            occupied = [region for region in occupied if region[2] >= first]
-            size, offset = aligned(buffer.size), 0
-            for start, end, _ in occupied:
-                if start - offset >= size:
-                    break
-                offset = max(offset, end)
-            bisect.insort(occupied, (offset, offset + size, last))
-            plan.offsets[buffer], plan.fixed_size = offset, max(plan.fixed_size, offset + size)
-            continue
-        size = estimate(buffer.size)
-        free = [
-            slot
-            for slot, (until, _) in enumerate(slots)
-            if until < first and buffer.kind == "temporary" and last < _FOREVER
-        ]
-        if free:
-            slot = max(
-                free, key=lambda slot: (-abs(slots[slot][1].bit_length() - size.bit_length()) // 2, slots[slot][0])
-            )
-            slots[slot] = (last, max(size, slots[slot][1]))
+            offset = plan.offsets[buffer] = block.place(aligned(buffer.size), first, last)
+            plan.fixed_size = max(plan.fixed_size, offset + aligned(buffer.size))
         else:
-            slot = len(slots)
-            slots.append((last if buffer.kind == "temporary" else _FOREVER, size))
-        plan.slots[buffer] = slot
-    plan.slot_count = len(slots)
+            until = last if buffer.kind == "temporary" else _FOREVER
+            plan.slots[buffer] = slots.place(estimate(buffer.size), first, until)
+    plan.slot_count = slots.count
     return plan

@@ -10,8 +10,8 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from typing import Literal, TypeAlias
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any, Literal, TypeAlias
 
 LARGEST_EXTENT = 2**31 - 1
 
@@ -320,12 +320,13 @@ FUNCTIONS: Mapping[Function, Callable[..., Size]] = {
 }
 
 
-def _calls_within(size: Size) -> list[Call]:
-    """Each comes after those in its operands. A chain of them may be deeper than Python's stack."""
+def calls_within(size: Size, known: Container[Any] = ()) -> list[Call]:
+    """Each comes after those in its operands, since a chain of them may be deeper than Python's stack."""
     found: set[Call] = set()
     sizes = [size]
     while sizes:
-        fresh = {atom for term in _terms(sizes.pop()) for atom in term if isinstance(atom, Call)} - found
+        atoms = {atom for term in _terms(sizes.pop()) for atom in term}
+        fresh = {atom for atom in atoms if isinstance(atom, Call) and atom not in found and atom not in known}
         found |= fresh
         sizes += (operand for call in fresh for operand in call.operands)
     return sorted(found, key=lambda call: call.serial)
@@ -342,6 +343,6 @@ def evaluate(size: Size, bindings: Mapping[Symbol, int]) -> int:
     def of_size(size: Size) -> int:
         return sum(coefficient * math.prod(map(of_atom, term)) for term, coefficient in _terms(size).items())
 
-    for call in _calls_within(size):
+    for call in calls_within(size):
         known[call] = lower_bound(FUNCTIONS[call.function](*map(of_size, call.operands)))
     return of_size(size)

@@ -116,6 +116,8 @@ class Schedule:
         if not isinstance(size, Expression):
             return _wrapped(size)
         if size not in self._known:
+            for call in symbols.calls_within(size, self._known):
+                self._atom(call)
             total: Index = 0
             for monomial, coefficient in size.terms.items():
                 term: Index = _wrapped(coefficient)

@@ -32,6 +32,8 @@ def write_compiled(writer: Writer, compiled: Compiled) -> dict[str, Any]:
         return atoms[atom]
 
     def write_size(size: Size) -> list[list[int]]:
+        for call in symbols.calls_within(size, atoms):
+            write_atom(call)
         terms = size.terms if isinstance(size, Expression) else {(): size}
         return [[coefficient, *map(write_atom, monomial)] for monomial, coefficient in terms.items()]
 
