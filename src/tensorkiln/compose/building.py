@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.compose.allowance import Allowance
 from tensorkiln.compose.examples import Examples, NeedsExampleError
-from tensorkiln.compose.folding import elements_of, fold_sizes, rearrangement_behind
+from tensorkiln.compose.folding import elements_of, fold_sizes, is_worth_folding, rearrangement_behind
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Graph, Node, Operand, Origin, Value, active_builder
@@ -23,8 +23,6 @@ from tensorkiln.ops.elementwise import Cast, Elementwise, convert
 from tensorkiln.ops.movement import Reshape, Slice, replace_axis
 from tensorkiln.ops.sizes import Check, FromSizes, ToSizes
 
-_FREELY_FOLDED_ELEMENTS = 1 << 20  # past this, a result is folded only if it is not much larger than its inputs
-_MOST_FOLDED_PRODUCTS = 1 << 36  # a few seconds; more is left to the run, which can be given a timeout
 _MOST_SIZES_READ = 1 << 16
 _NO_BROADCAST = "the sizes {} and {} cannot be broadcast together"
 
@@ -87,12 +85,7 @@ class Builder(Requirements):
             return None
         arrays = [value.constant for value in inputs if value.constant is not None]
         if len(arrays) == len(inputs) and next(operator.sizes(), None) is None:
-            count = sum(type.count for type in tensors)
-            allowed = max(_FREELY_FOLDED_ELEMENTS, 4 * sum(array.size for array in arrays))
-            work = operator.multiply_adds([value.tensor for value in inputs], tensors)
-            if operator.binds or (
-                isinstance(count, int) and count <= allowed and symbols.upper_bound(work) <= _MOST_FOLDED_PRODUCTS
-            ):
+            if operator.binds or is_worth_folding(operator, [value.tensor for value in inputs], tensors):
                 return self._evaluated(operator, arrays, tensors)
         elif len(tensors) == 1 and (elements := fold_sizes(operator, inputs, tensors[0])) is not None:
             shape = integers(tensors[0].shape)

@@ -1,7 +1,8 @@
-"""Computes on small tensors of symbolic sizes, so that arithmetic on shapes leaves no nodes behind."""
+"""What is folded: constants, and small tensors of symbolic sizes, so that shapes need no nodes."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -15,10 +16,27 @@ from tensorkiln.ops.elementwise import Cast, Elementwise
 from tensorkiln.ops.indexing import Gather, Scatter
 from tensorkiln.ops.reduction import Reduce
 from tensorkiln.ops.sizes import FromSizes
+from tensorkiln.ops.windows import Conv, Pool
 
 MOST_ELEMENTS = 64
+_FREELY_FOLDED_ELEMENTS = 1 << 20  # past this, a result is folded only if it is not much larger than its inputs
+_MOST_FOLDED_PRODUCTS = 1 << 36  # a few seconds; more is left to the run, which can be given a timeout
+_MOST_FOLDED_TAPS = 1 << 12  # NumPy is called for each
 _LONGEST_FORMULA, _DEEPEST_FORMULA = 256, 64
 _TRACKED_TYPES = (BOOL, INT32, INT64, FLOAT32, FLOAT64)  # floats only while they hold whole numbers
+
+
+def is_worth_folding(operator: Operator, inputs: Sequence[TensorType], results: Sequence[TensorType]) -> bool:
+    """For an operator on constants."""
+    counts, work = [sum(type.count for type in results)], operator.multiply_adds(inputs, results)
+    if isinstance(operator, Conv | Pool):
+        window, (batch, *spatial, channels) = operator.window, inputs[0].shape
+        padded = map(sum, zip(window.before, spatial, window.after, strict=True))
+        counts.append(symbols.product([batch, *padded, channels]))
+        if math.prod(window.taps) > _MOST_FOLDED_TAPS:
+            return False
+    allowed = max(_FREELY_FOLDED_ELEMENTS, 4 * sum(symbols.upper_bound(type.count) for type in inputs))
+    return max(map(symbols.upper_bound, counts)) <= allowed and symbols.upper_bound(work) <= _MOST_FOLDED_PRODUCTS
 
 
 def elements_of(value: Value) -> Array | None:

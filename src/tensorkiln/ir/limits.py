@@ -59,7 +59,7 @@ TENSOR_BYTES = Limit("TENSORKILN_TENSOR_BYTES", "bytes", 32 << 30)
 """One tensor whose size the model fixes."""
 RUN_BYTES = Limit("TENSORKILN_RUN_BYTES", "bytes", _machine_memory)
 """The intermediate tensors and the outputs of one run."""
-FOLDING_BYTES = Limit("TENSORKILN_FOLDING_BYTES", "bytes", 1 << 30)
+FOLDING_BYTES = Limit("TENSORKILN_FOLDING_BYTES", "bytes", 256 << 20)
 """What loading computes beyond a multiple of the weights that the file holds."""
 NESTING = Limit("TENSORKILN_NESTING", "levels", 64)
 """Subgraphs and function calls within each other."""
