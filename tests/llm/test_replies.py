@@ -4,11 +4,14 @@ import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from support.checkpoints import END, chat_tokens, edit_json, write_checkpoint
 
 from tensorkiln import InputError, ModelError, load_language_model
+from tensorkiln._llm.decoder import Decoder
 from tensorkiln.backends.cpu.backend import CpuBackend
+from tensorkiln.backends.cpu.executable import CpuExecutable
 from tensorkiln.cli import main
 
 
@@ -23,6 +26,20 @@ def test_a_prompt_of_any_length_compiles_nothing(length, model, tiny, monkeypatc
     reply = model.generate(text, max_tokens=4)
     assert "".join(reply) == reply.text == tiny.answer(4, ("u", text))
     assert (reply.finish_reason, reply.prompt_tokens, len(reply.tokens)) == ("length", length + 7, 4)
+
+
+def test_later_tokens_skip_the_checks_and_still_report_a_failure(model, tiny, monkeypatch):
+    decoder, checked, run = Decoder(model._model, 4), [], CpuExecutable.run
+    monkeypatch.setattr(CpuExecutable, "run", lambda *arguments: checked.append(1) or run(*arguments))
+    decoder.extend([5])
+    for tokens in ([5, 6], [5, 6, 7]):
+        np.testing.assert_allclose(decoder.step(tokens[-1]), tiny.logits(tokens)[-1], atol=5e-5)
+    assert len(checked) == 2
+    with pytest.raises(InputError, match="embed_tokens"):
+        decoder.step(1000)
+    np.testing.assert_allclose(decoder.step(8), tiny.logits([5, 6, 7, 8])[-1], atol=5e-5)
+    with pytest.raises(InputError):
+        decoder.step(9)
 
 
 def test_a_conversation_keeps_its_cache(model, tiny):

@@ -39,17 +39,17 @@ STEP_INPUTS: dict[str, Callable[[Sequence[int], int], Any]] = {
 CHUNK_TOKENS = 256  # enough to use each weight many times, and few enough to bound the activations' memory
 
 
-def compile_decoder(opened: Opened, backend: Backend, *, all_logits: bool = False) -> Model:
+def compile_decoder(opened: Opened, backend: Backend) -> Model:
     head_size, cache, shelf = opened.description.head_size, Cache.from_environment(), None
 
     def read() -> Program:
         from tensorkiln._llm.interface import for_decoding  # imports the compiler
 
-        return for_decoding(opened.read(), head_size, all_logits=all_logits)
+        return for_decoding(opened.read(), head_size)
 
     if cache.limit and not isinstance(backend, ReferenceBackend):
         first, *others = opened.sources
-        options = "decoder", opened.recipe, [source.digest() for source in others], head_size, all_logits
+        options = "decoder", opened.recipe, [source.digest() for source in others], head_size
         shelf = CacheShelf(cache, first, options, cast("CpuBackend", backend))
     model = Model(read, backend, shelf)
     model._forget_program()

@@ -19,7 +19,7 @@ _PAST = re.compile(r"past_key_values(\.\d+\.(?:key|value))")
 _SHAPES: dict[str, tuple[int | str, ...]] = {TOKENS: (1, "new"), POSITIONS: (1, "new"), MASK: (1, "total")}
 
 
-def for_decoding(program: Program, head_size: int | None, *, all_logits: bool = False) -> Program:
+def for_decoding(program: Program, head_size: int | None) -> Program:
     """Changes the program. Its last inputs are the pasts. It gives the last position's logits, then their presents."""
     graph, ports = program.graph, {port.name: port for port in program.inputs}
     inputs = dict(zip(ports, graph.inputs, strict=True))
@@ -41,9 +41,7 @@ def for_decoding(program: Program, head_size: int | None, *, all_logits: bool = 
         shape_of_mask = onnx("Concat", np.array([1]), inputs[LENGTH], axis=0)
         inputs[MASK].replace_with(onnx("ConstantOfShape", shape_of_mask, value=np.ones(1, ports.pop(MASK).dtype)))
         ports[LENGTH] = Port(LENGTH, INT64, (1,))
-    logits = outputs[LOGITS]
-    if not all_logits:
-        logits = Nodes(graph)("Slice", logits, np.array([-1]), np.array([LARGEST_EXTENT]), np.array([1]))
+    logits = Nodes(graph)("Slice", outputs[LOGITS], np.array([-1]), np.array([LARGEST_EXTENT]), np.array([1]))
     graph.set_outputs([logits, *(outputs[name] for name in presents.values())])
     graph.remove_dead_nodes()
     order = sorted(ports, key=presents.__contains__)

@@ -17,6 +17,7 @@ from tensorkiln._llm.sampling import Sampler, check_count
 from tensorkiln._llm.sources import Opened
 from tensorkiln._llm.text import Messages, TextStream, Vocabulary
 from tensorkiln.backends import Backend
+from tensorkiln.backends.cpu.pages import release_compiler_memory
 from tensorkiln.errors import InputError, ModelError
 
 
@@ -36,6 +37,7 @@ class LanguageModel:
         self.has_chat_template = bool(opened.description.chat_template)
         self._model = compile_decoder(opened, backend)
         self._vocabulary = Vocabulary(opened.description, context)
+        release_compiler_memory()  # and what parsing the tokenizer has freed
         self._idle: deque[Decoder] = deque(maxlen=1)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -19,6 +19,7 @@ Messages: TypeAlias = Sequence[Mapping[str, str]]
 Tokens: TypeAlias = tuple[int, ...]
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _MOST_REMEMBERED_PIECES = 1 << 14
+_FEW_CHARACTERS = 8  # for each token of the context; up to there, finding the longest token would cost more
 
 
 class Vocabulary:
@@ -54,10 +55,9 @@ class Vocabulary:
 
     def _check_length(self, text: str) -> None:
         """Tokenising takes some hundred bytes of memory for each character, so a hopeless text is refused first."""
-        if len(text) > 16 * self._context and len(text) > self._longest_token * self._context:
-            raise ContextError(
-                f"the prompt has {len(text)} characters: a context of {self._context} tokens is too short"
-            )
+        share = len(text) / self._context
+        if share > _FEW_CHARACTERS and share > self._longest_token:
+            raise ContextError(f"the prompt has {len(text)} characters: a context of {self._context} cannot hold them")
 
     def encode(self, text: str) -> list[int]:
         """As it is: the names of special tokens stand for them, and the tokenizer may put its own in front."""
