@@ -2,7 +2,8 @@
 
 from tensorkiln.backends.generators import Generators, Job
 from tensorkiln.backends.lowering import BaseLowering
-from tensorkiln.ops.movement import Concat, Expand, Reshape, Slice, Transpose
+from tensorkiln.backends.steps import Require
+from tensorkiln.ops.movement import SLICE_OUT_OF_RANGE, Concat, Expand, Reshape, Slice, Transpose
 
 REARRANGING = Generators()
 
@@ -16,6 +17,8 @@ def rearranged_view(lowering: BaseLowering, job: Job) -> None:
         case Transpose(permutation):
             view = view.transposed(permutation)
         case Slice(starts, steps, shape):
+            for fits, shown in job.operator.conditions(job.inputs[0].shape):
+                lowering.steps.append(Require(fits, lowering.failure(SLICE_OUT_OF_RANGE), shown))
             view = view.sliced(starts, steps, shape)
     lowering.settle(job.output, view.broadcast(job.output.shape))
 

@@ -9,6 +9,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from tensorkiln.errors import InputError, ModelError
+from tensorkiln.ir import symbols
 from tensorkiln.ir.operator import Operator, Requirements
 from tensorkiln.ir.symbols import Shape
 from tensorkiln.ir.types import INT64, Array, TensorType, is_float, is_integer
@@ -83,7 +84,7 @@ class Resize(Operator):
     """Separable interpolation from tables, so that every mode of every format is one operator.
 
     It takes float data, then for each of `axes` int32 positions and weights, both [new size, taps].
-    Whoever builds the tables keeps the positions within the input. The last of the axes is interpolated first,
+    Whoever builds the tables clamps the positions to the input. The last of the axes is interpolated first,
     which decides the ties of quantised results.
     """
 
@@ -96,6 +97,8 @@ class Resize(Operator):
         for axis, positions, weights in zip(self.axes, inputs[1::2], inputs[2::2], strict=True):
             require.same_dtype(x, weights)
             size, _ = require.same_shape(positions.shape, weights.shape, "positions and weights")
+            can_fill = symbols.either(symbols.less(0, x.shape[axis]), symbols.equal(size, 0))
+            require.that(can_fill, "an empty axis cannot grow")
             shape = replace_axis(shape, axis, size)
         return [x.with_shape(shape)]
 

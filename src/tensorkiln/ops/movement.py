@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import numpy as np
 
-from tensorkiln.errors import ModelError
+from tensorkiln.errors import InputError, ModelError
 from tensorkiln.ir import symbols
 from tensorkiln.ir.operator import Operator, Requirements, integers
 from tensorkiln.ir.symbols import Shape, Size
 from tensorkiln.ir.types import Array, TensorType
+
+SLICE_OUT_OF_RANGE = "positions {} to {} are out of range for an axis of size {}"
 
 
 def replace_axis(shape: Shape, axis: int, *sizes: Size) -> Shape:
@@ -58,7 +60,10 @@ class Transpose(Movement):
 
 @dataclass(frozen=True)
 class Slice(Movement):
-    """Element `i` of an axis is the input's `start + i * step`. Whoever builds it keeps that within the input."""
+    """Element `i` of an axis is the input's `start + i * step`.
+
+    A slice that leaves its input is refused when it runs, not by a `Check`: it may stand in a loop that never does.
+    """
 
     starts: Shape
     steps: Shape
@@ -67,10 +72,27 @@ class Slice(Movement):
     def infer(self, inputs: Sequence[TensorType], require: Requirements) -> list[TensorType]:
         for sizes in (self.starts, self.steps, self.shape):
             require.equal(len(sizes), inputs[0].rank, "the ranks of a slice and its input")
+        require_extents(tuple(size for size in self.shape if size not in inputs[0].shape), require)
+        for fits, shown in self.conditions(inputs[0].shape):
+            if not symbols.symbols_in(shown):
+                require.that(fits, SLICE_OUT_OF_RANGE, *shown)
         return [inputs[0].with_shape(self.shape)]
+
+    def conditions(self, extents: Shape) -> Iterator[tuple[Size, Shape]]:
+        """What must hold and is not certain, each with the numbers for `SLICE_OUT_OF_RANGE`."""
+        for start, step, count, extent in zip(self.starts, self.steps, self.shape, extents, strict=True):
+            if (start, step, count) == (0, 1, extent):
+                continue
+            last = start + (count - 1) * step
+            lowest, highest = symbols.minimum(start, last), symbols.maximum(start, last)
+            inside = symbols.less_equal(0, lowest) * symbols.less(highest, extent)
+            if (fits := symbols.either(symbols.equal(count, 0), inside)) != 1:
+                yield fits, (start, last, extent)
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         x, shape = inputs[0], integers(self.shape)
+        for _, shown in self.conditions(x.shape):
+            raise InputError(SLICE_OUT_OF_RANGE.format(*shown))
         for axis, (start, step) in enumerate(zip(integers(self.starts), integers(self.steps), strict=True)):
             x = x[(slice(None),) * axis + (slice(start, None, step or 1),)]
             x = x[(slice(None),) * axis + (slice(shape[axis] if step else min(shape[axis], 1)),)]
