@@ -33,10 +33,13 @@ def _with_rank(x, least):
     return compose.reshape(x, (1,) * (least - x.rank) + x.shape)
 
 
-def _channels(scene, x):
-    """The last axis has a fixed size."""
-    need(x.rank and isinstance(x.shape[-1], int))
-    return x.shape[-1]
+def _with_channels(scene, x, least_rank):
+    """The last axis gets a fixed size, under a guard."""
+    x = _with_rank(x, least_rank)
+    need(symbols.symbols_in(x.shape[-1:]) <= scene.inputs.sizes.keys())
+    channels = scene.estimate(x.shape[-1])
+    compose.builder().guard(symbols.equal(x.shape[-1], channels), "the channels change")
+    return compose.reshape(x, (*x.shape[:-1], channels))
 
 
 def _image(scene, x):
@@ -62,7 +65,7 @@ def _window(scene, x):
 
 def _filter_shape(scene, x, window):
     """(The weights' shape, the groups.)"""
-    channels = _channels(scene, x)
+    channels = x.shape[-1]
     groups = scene.choice(1, 1, max(channels, 1), *(n for n in (2, 3) if channels % n == 0))
     most = min(scene.room(x) * max(channels, 1), 70) // groups
     columns = scene.choice(1, 1, 2) if groups == channels > 1 else scene.extent(most)
@@ -89,13 +92,14 @@ def multiplied(scene, x):
         return compose.matmul(x, compose.move_axis(x, -1, -2))
     batch = scene.repeated(x.shape[:-2]) if scene.chance(0.3) else ()
     dtype = scene.choice(INT8, UINT8, INT16) if x.dtype in (INT8, UINT8) else x.dtype
-    return _affine(scene, compose.matmul(x, _weights(scene, (*batch, x.shape[-1], columns), dtype)))
+    y = compose.matmul(x, _weights(scene, (*batch, x.shape[-1], columns), dtype))
+    return recipes.sliced(scene, y) if scene.chance(0.15) else _affine(scene, y)
 
 
 @recipe(0.8)
 def packed_product(scene, x):
-    x = compose.cast(floats(x), FLOAT32)
-    depth, columns = _channels(scene, x), scene.extent(min(scene.room(x), 130), empty=0)
+    x = _with_channels(scene, compose.cast(floats(x), FLOAT32), 1)
+    depth, columns = x.shape[-1], scene.extent(min(scene.room(x), 130), empty=0)
     if scene.chance(0.3):
         return packed.linear(x, scene.constant((columns, depth), scene.choice(FLOAT16, BFLOAT16), scale=1))
     bits, size = scene.choice(2, 4, 4, 8), scene.choice(16, 32, 64)
@@ -108,7 +112,7 @@ def packed_product(scene, x):
 
 @recipe(3)
 def convolved(scene, x):
-    x = _image(scene, x if x.dtype in (INT8, UINT8) else floats(x))
+    x = _with_channels(scene, _image(scene, x if x.dtype in (INT8, UINT8) else floats(x)), 3)
     if scene.chance(0.2):
         x = compose.pad(x, *((0, *scene.integers(x.rank - 2, 0, 2), 0) for _ in range(2)))
     window = _window(scene, x)
@@ -192,21 +196,27 @@ def activated(scene, x):
     return scene.choice(lambda: x * gate * 0.5, lambda: x * 0.5 * gate, lambda: gate * 0.5 * x)()
 
 
-@recipe(1.5)
+def _merged_heads(x):
+    return compose.reshape(x, (symbols.product(x.shape[:-2]), *x.shape[-2:]))
+
+
+@recipe(2)
 def attended(scene, x):
-    queries = _with_rank(compose.cast(floats(x), scene.choice(FLOAT32, FLOAT32, floats(x).dtype)), 2)
-    *batch, length, _ = queries.shape
-    depth, dtype = _channels(scene, queries), queries.dtype
-    positions = scene.size(min(scene.room(queries) * max(depth, 1), 130))
-    keys = compose.move_axis(
-        scene.tensor((*scene.choice(batch, scene.repeated(batch)), positions, depth), dtype), -1, -2
+    queries = _with_channels(scene, compose.cast(floats(x), scene.choice(FLOAT32, FLOAT32, floats(x).dtype)), 2)
+    (*batch, length, depth), dtype = queries.shape, queries.dtype
+    positions, is_merged = scene.size(min(scene.room(queries) * max(depth, 1), 130)), scene.chance(0.2)
+    keys, values = (
+        scene.tensor((*scene.choice(batch, batch if is_merged else scene.repeated(batch)), positions, size), dtype)
+        for size in (depth, scene.choice(depth, scene.extent(33)))
     )
-    values = scene.tensor((*scene.choice(batch, scene.repeated(batch)), positions, scene.extent(33)), dtype)
     if scene.chance(0.2):
-        keys, values, positions = compose.move_axis(queries, -1, -2), queries, length
+        keys, values, positions = queries, queries, length
+    if is_merged:
+        queries, keys, values = map(_merged_heads, (queries, keys, values))
+    keys = compose.move_axis(keys, -1, -2)
     terms = [
-        scene.tensor(scene.repeated((*batch, length, positions)), scene.choice(BOOL, dtype), constants=0.2)
-        for _ in range(scene.choice(0, 1, 1, 2))
+        scene.tensor(scene.repeated((*queries.shape[:-1], positions)), scene.choice(BOOL, dtype), constants=0.2)
+        for _ in range(scene.choice(0, 0, 1, 1, 2))
     ]
     scale, fill, zeroes = 1 / math.sqrt(max(depth, 1)), scene.choice(-math.inf, -1e4), scene.chance(0.3)
     if dtype == FLOAT32 and scene.chance(0.3):
@@ -214,9 +224,7 @@ def attended(scene, x):
         return compose.apply(Attention(scale, zeroes, fill, causal), queries, keys, values, *terms)
     scores = compose.matmul(queries * scale, keys) if scene.chance(0.4) else compose.matmul(queries, keys) / (1 / scale)
     if scene.chance(0.2):
-        scores = compose.reshape(
-            compose.reshape(scores, (symbols.product(scores.shape[:-2]), length, positions)), scores.shape
-        )
+        scores = compose.reshape(_merged_heads(scores), scores.shape)
     for term in terms:
         masked = [fill, scores][:: scene.choice(1, -1)]
         scores = compose.where(term, *masked) if term.dtype == BOOL else scores + term
@@ -257,18 +265,23 @@ def quantized(scene, x):
 @recipe(2.5)
 def quantized_product(scene, x):
     is_convolution = scene.chance(0.5)
-    x, (x_scale, _) = _requantized(scene, _image(scene, floats(x)) if is_convolution else _with_rank(floats(x), 2))
+    x = _with_channels(scene, _image(scene, floats(x)) if is_convolution else floats(x), 2)
+    x, (x_scale, _) = _requantized(scene, x)
     if is_convolution:
         window = _window(scene, x)
         shape, groups = _filter_shape(scene, x, window)
     else:
-        shape = (*(1,) * (x.rank - 2), _channels(scene, x), scene.extent(min(scene.room(x), 70)))
+        shape = (*(1,) * (x.rank - 2), x.shape[-1], scene.extent(min(scene.room(x), 70)))
     dtype = scene.choice(INT8, INT8, UINT8)
     scale, zero_point = _parameters(
         scene, dtype, scene.choice((), shape[-1:]), 2 / math.sqrt(max(math.prod(shape[:-1]), 1))
     )
     weights = compose.dequantize(scene.tensor(shape, dtype, constants=0.85), scale, zero_point)
-    y = windows.conv(x, weights, window, groups) if is_convolution else compose.apply(MatMul(), x, weights)
+
+    def multiply():
+        return [windows.conv(x, weights, window, groups) if is_convolution else compose.apply(MatMul(), x, weights)]
+
+    [y] = compose.branch(compose.size(scene.fed((), BOOL)), multiply, multiply) if scene.chance(0.05) else multiply()
     if scene.chance(0.7):
         codes = Value.of(scene.generator.integers(-5000, 5000, shape[-1:]).astype(INT32))
         y = y + compose.dequantize(codes, x_scale * scale, compose.tensor(0, INT32))

@@ -20,7 +20,9 @@ class Program:
     largest: int = 200
     """Of the sizes that are drawn."""
     openness: float = 0
+    emptiness: float = 0
     oddness: float = 0
+    """The shares of sizes that are open and that are zero, and of elements that are special."""
     extra_outputs: int = 0
     """How many values from within the steps are outputs too."""
 
@@ -29,10 +31,16 @@ class Program:
         draw = Draw(seed)
         steps = tuple(
             (drawn_recipe(draw), draw.integer(0, 9999), place if draw.chance(0.8) else draw.integer(0, place))
-            for place in range(draw.integer(2, 5))
+            for place in range(draw.choice(1, 2, 2, 2, 3, 3, 5))
         )
         return Program(
-            seed, steps, 200, draw.choice(0, 0, 0.3, 0.7), draw.choice(0, 0, 0.02, 0.3), draw.choice(0, 0, 1, 2)
+            seed,
+            steps,
+            largest=draw.choice(200, 200, 200, 200, 17, 3),
+            openness=draw.choice(0, 0, 0, 0.3, 0.7),
+            emptiness=draw.choice(*[0.005] * 9, 0.25),
+            oddness=draw.choice(0, 0, 0.02, 0.3),
+            extra_outputs=draw.choice(0, 0, 1, 2),
         )
 
     def without(self, place):
@@ -46,9 +54,9 @@ class Program:
 
     def simpler(self):
         yield from map(self.without, reversed(range(len(self.steps))))
-        yield from (
-            replace(self, **{name: 0}) for name in ("extra_outputs", "openness", "oddness") if getattr(self, name)
-        )
+        for name in ("extra_outputs", "openness", "emptiness", "oddness"):
+            if getattr(self, name):
+                yield replace(self, **{name: 0})
         yield from (replace(self, largest=size) for size in (1, 2, 3, 5, 9, 17, 33) if size < self.largest)
 
     def build(self):

@@ -97,7 +97,8 @@ class Scene(Draw):
         """For a subgraph, which may be built more than once."""
         return Scene(seed, self.program, self.inputs, [*self.values, *values])
 
-    def extent(self, largest=200, *, empty=0.015):
+    def extent(self, largest=200, *, empty=None):
+        empty = self.program.emptiness if empty is None else empty
         return min(super().extent(max(largest, 1), empty=empty), self.program.largest)
 
     def size(self, largest):

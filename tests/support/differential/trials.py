@@ -16,6 +16,7 @@ from tensorkiln import InputError
 from tensorkiln.ir.graph import Graph
 from tensorkiln.ir.interpreter import BrokenGuardError
 from tensorkiln.ir.printer import format_graph
+from tensorkiln.ops.movement import Concat
 
 _REFUSALS = (InputError, BrokenGuardError)
 _TIGHT = 1e-3  # of an output's largest finite magnitude
@@ -28,6 +29,11 @@ class Outcome:
     """Graphs, refused feeds, operators, and output elements by how narrow their bound was."""
 
 
+def _joins_nothing(node):
+    """An empty part is dropped, and with it the checks of whatever computes only that."""
+    return isinstance(node.operator, Concat) and any(x.shape[node.operator.axis] == 0 for x in node.inputs)
+
+
 class _Subject:
     """A program's graph, with the feeds that have an answer, and those that the reference refuses."""
 
@@ -38,7 +44,7 @@ class _Subject:
             try:
                 self.answered.append((feeds, allowed_results(self.graph, feeds)))
             except _REFUSALS:
-                self.refused.append(feeds)
+                self.refused += [] if any(map(_joins_nothing, self.graph.walk())) else [feeds]
             except UndecidedError:
                 pass
 
