@@ -54,6 +54,8 @@ def inspect(
     given = files.read_inputs(inputs)
     if drawing:
         _check_drawing(drawing, [options.model, *(item.path for item in given)])
+    if options.device is not None:
+        options.choose_backend()  # refuses a device that is missing, or that the backend does not take
     passes = [] if after is None else _passes_until(after, options)
     program = options.read()
     arrays = accept_feeds(program.inputs, files.to_feeds(given, program.inputs)) if given else None
