@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -67,7 +68,9 @@ class Library:
         for name in exports:
             builder.export_symbol(name)
         _initialise()
-        engine = llvm.create_lljit_compiler()  # a shared one keeps 10 kB of each library that it has unloaded
+        # A shared engine keeps 10 kB of each library that it has unloaded. LLVM's older linker, the only one for
+        # Windows, maps each section by itself, and aborts the process if they land more than 2 GB apart.
+        engine = llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
         self._tracker = builder.link(engine, "library")
         weakref.finalize(self, _unload, self._tracker, engine).atexit = False
 
