@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorkiln.passes.attention import ATTENTION
+from tensorkiln.passes.blocks import BLOCKS
 from tensorkiln.passes.captures import InlineConstantCaptures
 from tensorkiln.passes.decompose import DECOMPOSE
 from tensorkiln.passes.deduplicate import Deduplicate
@@ -18,8 +19,8 @@ from tensorkiln.passes.weights import WEIGHTS
 from tensorkiln.passes.widen import WIDEN
 
 
-def common_passes(*, signed: bool = False) -> Sequence[Pass]:
-    """With `signed`, integer products take signed activations."""
+def common_passes(*, signed: bool = False, packed: bool = False) -> Sequence[Pass]:
+    """With `signed`, integer products take signed activations. With `packed`, block weights stay packed."""
     signing: list[Pass] = [SIGNED, Deduplicate()] if signed else []
     return (
         WIDEN,
@@ -32,6 +33,7 @@ def common_passes(*, signed: bool = False) -> Sequence[Pass]:
         QUANTIZED,
         INTEGER,
         *signing,
+        *([BLOCKS] if packed else []),
         DEQUANTIZE,
         replace(SIMPLIFY, name="simplify-integer"),
         InlineConstantCaptures(),

@@ -36,7 +36,7 @@ _LONGEST_OPTIMISED_SCHEDULE = 200  # steps; LLVM's time grows faster than a func
 def passes_for(target: Target, precision: str) -> Sequence[Pass]:
     narrowing = [Bfloat16Products(partial(gains_from_bfloat16, target))] if precision == "bf16" else []
     fusing = Fuse(GENERATORS.has_kernel, GENERATORS.takes_epilogue)
-    return (*common_passes(signed=target.has_signed_dot), *narrowing, fusing)
+    return (*common_passes(signed=target.has_signed_dot, packed=True), *narrowing, fusing)
 
 
 @dataclass(frozen=True)
