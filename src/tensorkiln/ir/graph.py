@@ -261,11 +261,13 @@ class Graph:
 
     def remove_dead_nodes(self) -> None:
         needed: set[Symbol] = set()
-        for node in reversed(list(self)):
+        nodes = list(self)
+        binds_symbols = any(node.operator.binds for node in nodes)
+        for node in reversed(nodes):
             operator = node.operator
             if operator.has_effect or any(value.users for value in node.outputs) or needed.intersection(operator.binds):
                 for subgraph in operator.subgraphs:
                     subgraph.remove_dead_nodes()
-                needed.update(node.symbols_used())
+                needed.update(node.symbols_used() if binds_symbols else ())
             else:
                 self.remove(node)
