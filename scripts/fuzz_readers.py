@@ -3,6 +3,7 @@
 import argparse
 import collections
 import contextlib
+import functools
 import io
 import os
 import random
@@ -21,8 +22,10 @@ from support.damage import format_of  # noqa: E402
 from support.trials import FINDINGS, Sample, Trial, as_kiln, as_package, outcomes, small_samples  # noqa: E402
 
 import tensorkiln  # noqa: E402
+from tensorkiln.backends.cpu import batches  # noqa: E402
 
 _LARGEST_TEST_MODEL = 50_000
+_REMEMBERED_OBJECTS = 600  # most damage leaves most kernels as they were, and LLVM takes most of the time
 _ZOO_SHARES = {"onnx": 3, "tflite": 7, "circle": 4, "kiln": 3, "nnpackage": 3}
 
 
@@ -111,6 +114,7 @@ def main():
     if options.repeat is not None:
         return trials[options.repeat].perform(trials[options.repeat].data())
     tensorkiln.load(small_samples()[0].data, threads=1)  # so that no child imports the compiler
+    batches.compile_object = functools.lru_cache(_REMEMBERED_OBJECTS)(batches.compile_object)
     counts = collections.defaultdict(collections.Counter)
     for number, (trial, outcome, detail) in enumerate(outcomes(trials)):
         counts[format_of(trial.sample.data)][outcome] += 1
