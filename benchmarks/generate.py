@@ -26,8 +26,9 @@ import tensorkiln
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MODES = {"f32": 16, "int8": 8.5, "int4": 4.5}
-"""With the bits that a weight takes in memory. This checkpoint is in bfloat16, which f32 widens as it reads."""
+MODES = {"f32": 16, "int8": 8.5, "int4": 5.342}
+"""With the mean bits of a weight in memory: f32 widens bfloat16 as it reads, and int4 has a head of 8 bits."""
+PLAIN_INT4_BITS = 4.5
 PRODUCT_WEIGHTS = 134_479_872
 CACHE_BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 4
 QUESTIONS = (
@@ -209,11 +210,11 @@ def memory_bandwidth(threads: int) -> float:
 def speed(options: argparse.Namespace) -> bool:
     """The engines take turns, each in a process of its own."""
     engines: dict[str, tuple[Any, ...]] = {
-        OURS: (MODES["int4"], our_rates, options.genai, None),
-        GENAI: (MODES["int4"], genai_rates, options.genai),
+        OURS: (PLAIN_INT4_BITS, our_rates, options.genai, None),
+        GENAI: (PLAIN_INT4_BITS, genai_rates, options.genai),
     }
     if options.gguf:
-        engines["llama.cpp, Q4_0"] = (MODES["int4"], llama_rates, options.llama_bench, options.gguf)
+        engines["llama.cpp, Q4_0"] = (PLAIN_INT4_BITS, llama_rates, options.llama_bench, options.gguf)
     engines |= {f"tensorkiln, {mode}": (MODES[mode], our_rates, CHECKPOINT, mode) for mode in options.modes}
     rounds = [[in_new_process(*call, options.threads) for _, *call in engines.values()] for _ in range(options.rounds)]
     rates, bandwidth = dict(zip(engines, np.median(rounds, 0), strict=True)), memory_bandwidth(options.threads)

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from tensorkiln._feeds import Intake
 from tensorkiln._forks import delaying_forks, new_lock
@@ -39,9 +39,9 @@ class State:
 
 
 def _deadline_after(timeout: object) -> float:
-    if not isinstance(timeout, Real) or not timeout >= 0:
+    if not isinstance(timeout, Real) or not (seconds := cast("float", timeout)) >= 0:
         raise InputError(f"timeout={timeout!r}: it must be a number of seconds that is not negative, or None")
-    return time.monotonic() + float(min(timeout, threading.TIMEOUT_MAX / 2))
+    return time.monotonic() + float(min(seconds, threading.TIMEOUT_MAX / 2))
 
 
 class Provenance(Protocol):

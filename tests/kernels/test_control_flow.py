@@ -1,7 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support.draws import each_target
+from support.draws import each_backend, each_target
 from support.graphs import assert_like_reference, constant, opened, random_array
 
 from tensorkiln import Error, InputError, compose
@@ -11,7 +11,7 @@ X = random_array(np.random.default_rng(0), (5, 19))
 SQUARE = random_array(np.random.default_rng(1), (19, 19)) / 4
 
 
-def check_counts(function, target=None, fallbacks=()):
+def check_counts(function, target, fallbacks=()):
     """`function(x, count)` gets a matrix with open rows, and a size that is read at run time."""
     comparison = assert_like_reference(
         lambda x, count: function(x, compose.size(count)),
@@ -37,7 +37,8 @@ def test_branches_of_different_sizes(target):
     check_counts(function, target)
 
 
-def test_branches_that_give_inputs_constants_and_one_value_twice():
+@each_backend
+def test_branches_that_give_inputs_constants_and_one_value_twice(target):
     def function(x, count):
         def twice():
             y = x + 1
@@ -46,28 +47,30 @@ def test_branches_that_give_inputs_constants_and_one_value_twice():
         square = compose.tensor(SQUARE)
         return compose.branch(symbols.less(count, 2), twice, lambda: [x, square, x, flat(x)])
 
-    check_counts(function)
+    check_counts(function, target)
 
 
-def test_a_copy_made_in_one_branch_is_not_used_outside_it():
+@each_backend
+def test_a_copy_made_in_one_branch_is_not_used_outside_it(target):
     def function(x, count):
         turned = compose.transpose(x, (1, 0))
         [inner] = compose.branch(count % 2, lambda: [compose.reshape(turned, (-1,)) + 1], lambda: [flat(x)])
         [last] = compose.loop(count, [flat(x)], lambda _, c: (None, [c[0] + compose.reshape(turned, (-1,))], []))
         return inner, last, compose.reshape(turned, (-1,)) * 2
 
-    check_counts(function)
+    check_counts(function, target)
 
 
 def flat(x):
     return compose.reshape(x, (-1,))
 
 
-def test_a_check_in_a_branch_fails_only_where_the_branch_is_taken():
+@each_backend
+def test_a_check_in_a_branch_fails_only_where_the_branch_is_taken(target):
     def function(x, taken):
         return compose.branch(compose.size(taken), lambda: [compose.reshape(x, (95,))], lambda: [flat(x)])
 
-    comparison = assert_like_reference(function, opened(X, 0), np.bool_(True))
+    comparison = assert_like_reference(function, opened(X, 0), np.bool_(True), target=target)
     comparison.check(X[:2], np.bool_(False))
     with pytest.raises(InputError, match="38 and 95"):
         comparison.compiled.run([X[:2], np.array(True)])
@@ -87,7 +90,8 @@ def test_a_recurrence_with_stacked_rows(target):
     check_counts(function, target)
 
 
-def test_carried_values_that_change_places():
+@each_backend
+def test_carried_values_that_change_places(target):
     def function(x, count):
         def step(index, carried):
             a, b, c, _ = carried
@@ -96,10 +100,11 @@ def test_carried_values_that_change_places():
 
         return compose.loop(count, [x, x, x * 3, x], step)
 
-    check_counts(function)
+    check_counts(function, target)
 
 
-def test_carried_values_that_grow_shrink_and_turn():
+@each_backend
+def test_carried_values_that_grow_shrink_and_turn(target):
     def function(x, count):
         def step(index, carried):
             growing, shrinking, turning = carried
@@ -109,10 +114,11 @@ def test_carried_values_that_grow_shrink_and_turn():
 
         return [y + 1 for y in compose.loop(count, [x, x, x], step)]
 
-    check_counts(function)
+    check_counts(function, target)
 
 
-def test_a_loop_that_stops_itself():
+@each_backend
+def test_a_loop_that_stops_itself(target):
     def function(x, count):
         def step(index, carried):
             total = carried[0] + 1.5
@@ -121,10 +127,11 @@ def test_a_loop_that_stops_itself():
         _, stack, totals = compose.loop(count, [compose.tensor(0.0)], step)
         return stack, compose.reduce("add", stack, [0]), compose.concat([totals, totals * 2], 0)
 
-    check_counts(function)
+    check_counts(function, target)
 
 
-def test_nested_loops_and_branches():
+@each_backend
+def test_nested_loops_and_branches(target):
     def function(x, count):
         def outer(row, carried):
             def inner(column, kept):
@@ -138,27 +145,32 @@ def test_nested_loops_and_branches():
 
         return compose.loop(count, [x], outer)
 
-    check_counts(function)
+    check_counts(function, target)
 
 
-def test_rows_of_different_sizes_cannot_be_stacked():
+@each_backend
+def test_rows_of_different_sizes_cannot_be_stacked(target):
     def function(count):
         return compose.loop(compose.size(count), [], lambda index, _: (None, [], [compose.iota(2 + index // 2)]))
 
-    comparison = assert_like_reference(function, np.int64(2))
+    comparison = assert_like_reference(function, np.int64(2), target=target)
     comparison.check(np.int64(0))
     with pytest.raises(InputError, match="sizes 2 and 3, which cannot be stacked"):
         comparison.compiled.run([np.array(3)])
 
 
-def test_a_size_that_no_memory_holds_is_an_error():
-    comparison = assert_like_reference(lambda sizes: compose.full(compose.sizes(sizes), 1.0), np.array([2, 3, 4]))
+@each_backend
+def test_a_size_that_no_memory_holds_is_an_error(target):
+    comparison = assert_like_reference(
+        lambda sizes: compose.full(compose.sizes(sizes), 1.0), np.array([2, 3, 4]), target=target
+    )
     with pytest.raises(Error, match="out of memory"):
         comparison.compiled.run([np.array([2**30, 2**30, 2**30])])
     comparison.check()
 
 
-def test_a_fallback_between_kernels_and_inside_a_loop():
+@each_backend
+def test_a_fallback_between_kernels_and_inside_a_loop(target):
     def rounded(x):
         return compose.cast(compose.cast(x, np.dtype(ml_dtypes.float8_e4m3fn)), x.dtype)
 
@@ -166,10 +178,11 @@ def test_a_fallback_between_kernels_and_inside_a_loop():
         [last] = compose.loop(count, [x], lambda _, carried: (None, [rounded(carried[0] * 1.25)], []))
         return compose.concat([rounded(compose.transpose(x + 1, (1, 0))), compose.transpose(last, (1, 0))], 1)
 
-    check_counts(function, fallbacks=["Cast"])
+    check_counts(function, target, fallbacks=["Cast"])
 
 
-def test_strings_pass_through_fallbacks_and_errors_pass_out_of_them():
+@each_backend
+def test_strings_pass_through_fallbacks_and_errors_pass_out_of_them(target):
     words = np.array(["a", "b", "c"], object)
 
     def function(x, table, indices):
@@ -177,7 +190,9 @@ def test_strings_pass_through_fallbacks_and_errors_pass_out_of_them():
         return chosen, x, table
 
     fallbacks = ["Concat", "Gather"]
-    comparison = assert_like_reference(function, opened(words), constant(words[::-1]), [4, -1], fallbacks=fallbacks)
+    comparison = assert_like_reference(
+        function, opened(words), constant(words[::-1]), [4, -1], fallbacks=fallbacks, target=target
+    )
     with pytest.raises(InputError, match="index 5 is out of range for an axis of size 4"):
         comparison.compiled.run([words[:1], np.array([4, 0])])
     comparison.check(words[:1], [2, 0])

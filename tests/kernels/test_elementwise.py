@@ -5,7 +5,8 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
-from support.draws import check_drawn, each_target
+from support.draws import check_drawn, each_backend, each_target
+from support.gpus import affordable
 from support.graphs import Case, Comparison, constant
 
 from tensorkiln import compose
@@ -82,11 +83,12 @@ def test_functions(dtype, target):
         if kind_of(values.dtype) in function.kinds and name not in GATED:
             columns = [special_values(bool), values, values] if name == "where" else [values] * function.arity
             cases.append(call(name, *combinations(*columns)))
-    assert_each_element(cases, target)
+    assert_each_element(affordable(cases, target, 1 if dtype == "float32" else 5, values.dtype.num), target)
 
 
+@each_backend
 @pytest.mark.parametrize("dtype", ["int32", "uint8", "float32"])
-def test_functions_of_a_constant(dtype):
+def test_functions_of_a_constant(dtype, target):
     values = special_values(dtype)
     numbers = [np.nan, np.inf, 0, -0.0, 1, -1, 2, 3, 0.5, -2] if is_float(values.dtype) else [0, 1, 3, 32, -1]
     cases = [
@@ -96,7 +98,7 @@ def test_functions_of_a_constant(dtype):
         for order in (1, -1)
         if kind_of(values.dtype) in FUNCTIONS[name].kinds
     ]
-    assert_each_element(cases, None)
+    assert_each_element(affordable(cases, target, 11), target)
 
 
 @each_target
@@ -104,7 +106,8 @@ def test_casts(target):
     def cast(source, result):
         return Case(lambda x: compose.cast(x, np.dtype(result)), special_values(source), label=f"cast to {result}")
 
-    assert_each_element([cast(*pair) for pair in itertools.permutations([*NATIVE, *STORED], 2)], target)
+    pairs = affordable(itertools.permutations([*NATIVE, *STORED], 2), target, 7)
+    assert_each_element([cast(*pair) for pair in pairs], target)
 
 
 @each_target
@@ -125,7 +128,7 @@ def test_quantising_and_dequantising(target):
         codes = special_values(dtype)
         cases.append(Case(compose.quantize, *combinations(special_values("float32"), scales, codes), label="quantize"))
         cases.append(Case(compose.dequantize, *combinations(codes, scales, codes), label="dequantize"))
-    assert_each_element(cases, target)
+    assert_each_element(affordable(cases, target), target)
 
 
 @each_target

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from support.graphs import Case, build_cases, compile_for_cpu, opened
+from support.gpus import affordable, each_gpu
+from support.graphs import Case, build_cases, compile_for, opened
 
 from tensorkiln import compose
 from tensorkiln.backends.cpu.target import runnable_targets
@@ -152,13 +153,13 @@ def float_tensors(graph):
     return [value for value in computed if is_float(value.dtype)]
 
 
-def check(cases, steps=1):
+def check(cases, steps=1, targets=None):
     """Returns the graph after the passes, which every target equals, and which is within `steps` of the imported."""
     feeds = [array for case in cases for array in case.feeds]
     imported, first = ReferenceBackend().compile(build_cases(cases)[0]).run(feeds), None
-    for turn, target in enumerate([None, *runnable_targets()]):
+    for turn, target in enumerate(targets or [None, *runnable_targets()]):
         graph = build_cases(cases)[0]
-        compiled = compile_for_cpu(graph, target, 1 + turn % 2)
+        compiled = compile_for(graph, target, 1 + turn % 2)
         assert not compiled.fallbacks
         first = first or ReferenceBackend().compile(graph).run(feeds)
         for position, (got, want) in enumerate(zip(compiled.run(feeds), first, strict=True)):
@@ -171,24 +172,32 @@ def check(cases, steps=1):
     return graph
 
 
-@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16])
-@pytest.mark.parametrize(
-    "recipe",
-    [
-        convolutions,
-        depthwise,
-        matrix_products,
-        saturating_operands,
-        arithmetic,
-        rearranging,
-        pooling,
-        positions,
-        tables,
-    ],
-)
+TYPES = [np.uint8, np.int8, np.int16]
+RECIPES = [
+    convolutions,
+    depthwise,
+    matrix_products,
+    saturating_operands,
+    arithmetic,
+    rearranging,
+    pooling,
+    positions,
+    tables,
+]
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_operators(recipe, dtype):
     graph = check(recipe(Maker(dtype)), steps=0 if recipe is positions else 1)
     assert not float_tensors(graph)
+
+
+@each_gpu
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_operators_on_a_gpu(recipe, target):
+    cases = affordable((case for dtype in TYPES for case in recipe(Maker(dtype))), target, 4)
+    assert not float_tensors(check(cases, 0 if recipe is positions else 1, [target]))
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.draws import check_drawn, each_target
+from support.draws import check_drawn, each_backend, each_target
 from support.graphs import Case, Comparison, assert_like_reference, constant, opened, random_array
 
 from tensorkiln import compose
@@ -166,14 +166,15 @@ def test_rows_of_a_transposed_batch_are_gathered_into_one_matrix():
 
     x, weights = (random_array(np.random.default_rng(0), shape) for shape in ((2, 9, 20), (20, 33)))
     comparison = assert_like_reference(function, opened(x, 0, 1), constant(weights), depth=20)
-    assert [launch.title for launch in comparison.compiled.compiled.launches] == ["copy", "matmul"]
+    assert comparison.titles == ["copy", "matmul"]
     comparison.check(x[:1])
 
 
+@each_backend
 @pytest.mark.parametrize("depths", [(0, 0), (16, 0), (0, 16)])
-def test_one_query_attends_with_no_depth(depths):
+def test_one_query_attends_with_no_depth(depths, target):
     def attend(queries, keys, values):
         return compose.apply(Attention(1.0), queries, compose.move_axis(keys, -1, -2), values)
 
     shapes = (2, 1, depths[0]), (2, 3, depths[0]), (2, 3, depths[1])
-    assert_like_reference(attend, *(random_array(np.random.default_rng(0), shape) for shape in shapes))
+    assert_like_reference(attend, *(random_array(np.random.default_rng(0), shape) for shape in shapes), target=target)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support.draws import check_drawn, each_target
+from support.draws import check_drawn, each_backend, each_target
 from support.graphs import assert_like_reference, opened
 from support.rewrites import floats
 
@@ -82,20 +82,24 @@ def test_an_index_out_of_range_is_reported_and_the_next_run_is_sound(target, axi
     comparison.check()
 
 
+@each_backend
 @pytest.mark.parametrize("is_open", [False, True])
-def test_a_gather_of_empty_rows_checks_its_indices(is_open):
+def test_a_gather_of_empty_rows_checks_its_indices(is_open, target):
     data = np.zeros((3, 0), np.float32)
-    comparison = assert_like_reference(compose.gather, opened(data) if is_open else data, np.int64([[2, -3]]))
+    comparison = assert_like_reference(
+        compose.gather, opened(data) if is_open else data, np.int64([[2, -3]]), target=target
+    )
     with pytest.raises(InputError, match="index 3 is out of range for an axis of size 3"):
         comparison.compiled.run([data, np.int64([[0, 3]])])
 
 
-def test_a_part_whose_place_is_read_after_it_is_computed():
+@each_backend
+def test_a_part_whose_place_is_read_after_it_is_computed(target):
     def insert(x, y, position):
         new, at = compose.exp(y), symbols.clamp(compose.size(position), 0, 6)
         return compose.concat([compose.narrow(x, 0, 0, at), new, compose.narrow(x, 0, at, 6 - at)], 0)
 
     x, y = floats(6, 4), floats(2, 4)
-    comparison = assert_like_reference(insert, x, y, np.int64(2))
+    comparison = assert_like_reference(insert, x, y, np.int64(2), target=target)
     for position in (0, 6):
         comparison.check(x, y, np.int64(position))

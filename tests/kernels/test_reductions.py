@@ -2,7 +2,8 @@ import math
 
 import numpy as np
 import pytest
-from support.draws import check_drawn, each_target
+from support.draws import check_drawn, each_backend, each_target
+from support.gpus import GPU_TARGETS
 from support.graphs import Case, Comparison, assert_like_reference, opened, random_array
 
 from tensorkiln import compose
@@ -85,7 +86,7 @@ def test_attention_with_whole_blocks_and_whole_rows_masked(target):
     bias[0, 4] = np.finfo(np.float32).min
     operands = opened(queries, length=1), opened(keys, keys=2), opened(values, keys=1), opened(bias, length=1, keys=2)
     comparison = assert_like_reference(attend, *operands, depth=1200, target=target, threads=2)
-    assert "attention" in [launch.title for launch in comparison.compiled.compiled.launches]
+    assert ("softmax" if target in GPU_TARGETS else "attention") in comparison.titles
     for length, count in ((1, 201), (17, 96), (49, 97), (5, 0), (0, 5)):
         comparison.check(queries[:, :length], keys[..., :count], values[:, :count], bias[:, :length, :count])
 
@@ -104,7 +105,7 @@ def test_attention_with_two_biases_and_masks(target, fill):
     kept[0, 3], bias[0, 3] = False, np.nan
     operands = opened(q, n=1), opened(k, m=2), opened(v, m=1), *(opened(x, n=1, m=2) for x in (bias, kept))
     comparison = assert_like_reference(function, *operands, opened(padding, m=2), depth=400, target=target)
-    assert [launch.title for launch in comparison.compiled.compiled.launches].count("attention") == 2
+    assert comparison.titles.count("softmax" if target in GPU_TARGETS else "attention") == 2
     for n, m in ((1, 97), (17, 5)):
         comparison.check(q[:, :n], k[..., :m], v[:, :m], bias[:, :n, :m], kept[:, :n, :m], padding[..., :m])
 
@@ -126,6 +127,9 @@ def test_special_values_reach_the_result_from_any_position(target):
     Comparison([Case(along(1), x, depth=83), Case(along(0), x.T.copy(), depth=83)], target).check()
 
 
-def test_a_long_sum_keeps_its_small_terms():
+@each_backend
+def test_a_long_sum_keeps_its_small_terms(target):
     x = np.full((3_000_000, 2), 0.1, np.float32)
-    assert_like_reference(lambda x: [compose.reduce("add", x, axes) for axes in ([0], [0, 1])], x, depth=3_000_000)
+    assert_like_reference(
+        lambda x: [compose.reduce("add", x, axes) for axes in ([0], [0, 1])], x, depth=3_000_000, target=target
+    )

@@ -1,13 +1,13 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from support.draws import each_target
 from support.graphs import Case, Comparison, constant, opened, random_array
 
 from tensorkiln import InputError, compose
-from tensorkiln.backends.cpu.target import runnable_targets
 from tensorkiln.compose.indexing import element_positions, scatter
 
-pytestmark = pytest.mark.parametrize("target", runnable_targets())
+pytestmark = each_target
 
 COMBINERS = ["replace", "add", "multiply", "minimum", "maximum"]
 

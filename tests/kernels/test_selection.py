@@ -5,16 +5,17 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
+from support.draws import each_target
+from support.gpus import affordable
 from support.graphs import Case, Comparison, opened, random_array
 
 from tensorkiln import InputError, compose
-from tensorkiln.backends.cpu.target import runnable_targets
 from tensorkiln.compose.reductions import cumulative
 from tensorkiln.compose.selection import non_max_suppression, top_k, true_positions
 from tensorkiln.ir.types import is_float, value_range
 from tensorkiln.ops.reduction import ArgExtreme
 
-pytestmark = pytest.mark.parametrize("target", runnable_targets())
+pytestmark = each_target
 
 NUMBERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)] + [np.dtype("f4"), np.dtype("f8")]
 SHAPES = [(1, 1), (0, 3), (3, 1), (2, 15), (17, 16), (5, 67), (70, 300)]
@@ -55,7 +56,7 @@ def test_extremes_of_every_type(target):
     generator = np.random.default_rng(0)
     dtypes = [*NUMBERS, np.dtype(bool), np.dtype(np.float16)]
     cases = [Case(extremes, awkward(generator, (9, 37), dtype), label=str(dtype)) for dtype in dtypes]
-    assert_identical(Comparison(cases, target))
+    assert_identical(Comparison(affordable(cases, target, 4), target))
 
 
 def test_extremes_of_open_sizes(target):
@@ -79,7 +80,7 @@ def test_totals_of_every_type(target):
     cases.append(Case(totals, np.float32([[-0.0, -0.0, 0.0], [np.inf, -np.inf, 1], [1, np.nan, 2]])))
     cases.append(Case(running_extremes, np.float32([[3, np.nan, 4], [1, 5, np.nan], [2, 0, 7]])))
     cases.append(Case(running_extremes, random_array(generator, (4, 19), bool)))
-    assert_identical(Comparison(cases, target))
+    assert_identical(Comparison(affordable(cases, target, turn=1), target))
 
 
 def test_totals_of_open_sizes(target):
@@ -103,7 +104,7 @@ def test_strided_and_repeated_operands(target):
         Case(everything, x[0, :, 0]),
         Case(everything, x[:1, :1, 0]),
     ]
-    assert_identical(Comparison(cases, target))
+    assert_identical(Comparison(affordable(cases, target, turn=1), target))
 
 
 def test_top_k_of_every_type(target):

@@ -72,7 +72,8 @@ def dequantized(matrix, bits):
 def test_block_weights_differ_from_their_floats_by_the_rounding_of_activations(bits, width, tmp_path):
     tiny = write_checkpoint(tmp_path, model_type="qwen2", hidden_size=width, head_dim=16, tie_word_embeddings=True)
     model = load_language_model(tmp_path, f"int{bits}")
-    tiny.tensors = {name: dequantized(item, bits) if item.ndim == 2 else item for name, item in tiny.tensors.items()}
+    matrices = {name: item for name, item in tiny.tensors.items() if item.ndim == 2}
+    tiny.tensors |= {name: dequantized(item, bits if "layers" in name else 8) for name, item in matrices.items()}
     assert relative_error(stepwise_logits(model), expected_logits(tiny)) < 0.03
     assert not model._model.fallbacks
 

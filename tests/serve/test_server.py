@@ -1,3 +1,4 @@
+import asyncio
 import gzip
 import json
 import signal
@@ -18,7 +19,7 @@ from support.servers import serving
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import tensorkiln
-from tensorkiln._serve import sequences
+from tensorkiln._serve import bodies, sequences
 from tensorkiln.cli import main
 
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
@@ -255,6 +256,27 @@ def test_the_limit_on_a_body(server):
         status, response = server.ask(INFER, content, headers)
         assert status == 413 and f"{LIMIT} bytes" in response["error"]
     assert server.ask(INFER, body, {"Content-Encoding": "br"})[0] == 415
+
+
+def test_a_body_that_trickles_is_given_up(monkeypatch):
+    async def receive():
+        await asyncio.sleep(0.005)
+        return {"type": "http.request", "body": b" ", "more_body": True}
+
+    monkeypatch.setattr(bodies, "_MOST_SILENT_SECONDS", 0.1)
+    with pytest.raises(bodies.HTTPException, match="408"):
+        asyncio.run(bodies.read_body(bodies.Request({"type": "http", "headers": []}, receive), 1000))
+
+
+def test_memory_that_runs_out_is_not_laid_to_the_request(tmp_path):
+    nodes = [make_node("Transpose", ["x"], ["row"]), make_node("Add", ["x", "row"], ["y"])]
+    (tmp_path / "dense.onnx").write_bytes(make_model(nodes, {"x": X[:, :1]}, ["y"], open_axes={"x": [0]}))
+    column = request(shape=[1 << 24, 1], data=None, parameters={"binary_data_size": 1 << 26})
+    head = json.dumps(column).encode()
+    with serving(tmp_path / "dense.onnx", "--max-body-bytes", 1 << 27, TENSORKILN_RUN_BYTES=str(1 << 62)) as server:
+        status, response = server.ask(INFER, head + bytes(1 << 26), {LENGTH: str(len(head))})
+        assert status == 500 and "out of memory" in response["error"]
+        assert server.ask(INFER, request(shape=[8, 1]))[0] == 200
 
 
 @pytest.mark.parametrize("name", ["dense", "across"])

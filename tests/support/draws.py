@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from support.gpus import GPU_TARGETS
+from support.gpus import GPU_TARGETS, affordable
 from support.graphs import Case, Comparison, Operand, build_cases, constant, random_array
 from tensorkiln import compose
 from tensorkiln.backends.cpu.target import runnable_targets
@@ -17,6 +17,7 @@ EXTENTS = (1, 1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 24, 31, 32, 33, 48, 64, 67, 96, 9
 TARGETS = [*runnable_targets(), *GPU_TARGETS]
 each_cpu_target = pytest.mark.parametrize("target", runnable_targets())
 each_target = pytest.mark.parametrize("target", TARGETS)
+each_backend = pytest.mark.parametrize("target", [pytest.param(None, id="cpu"), *GPU_TARGETS])
 
 
 @dataclass
@@ -126,5 +127,6 @@ class Draw:
 def check_drawn(recipe, target, count):
     """`recipe(draw)` gives a case. Each target gets seeds of its own, half of them on two threads."""
     first = 1000 * TARGETS.index(target)
+    seeds = affordable(range(first + 1, first + count + 1), target)
     for threads in (1, 2):
-        Comparison([recipe(Draw(first + seed)) for seed in range(threads, count + 1, 2)], target, threads).check()
+        Comparison([recipe(Draw(seed)) for seed in seeds[threads - 1 :: 2]], target, threads).check()

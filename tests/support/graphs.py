@@ -133,6 +133,11 @@ class Comparison:
         self.compiled = compile_for(build_cases(cases)[0], target, threads)
         assert self.compiled.fallbacks == frozenset(fallbacks)
 
+    @property
+    def titles(self):
+        """Of the kernels that a run may launch."""
+        return [launch.title for launch in getattr(self.compiled, "compiled", self.compiled).launches]
+
     def check(self, *feeds):
         """On the examples, or on other arrays that fit the open axes. Returns the compiled results."""
         feeds = [np.asarray(array) for array in feeds or self.feeds]

@@ -18,6 +18,7 @@ from tensorkiln.ir.program import Port, Program
 from tensorkiln.ir.types import FLOAT32, INT64, Array, UnknownType
 
 _CHUNK_ELEMENTS = 1 << 16  # with their codes, they stay in the level-2 cache
+_VOCABULARY_BITS = 8  # at 4, the embedding and the head lose as much as all the layers together
 _FLOAT_CODE, _INT32_CODE = 1, 6
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -96,7 +97,8 @@ class _Builder:
         names = [_EMBEDDING, _HEAD]
         if self._architecture.is_tied:
             names = [name for name in names if name in checkpoint] or [_EMBEDDING]
-        tables = [self._stored({name: checkpoint.take(name, *shape)}, self._bits) for name in names]
+        bits = self._bits and _VOCABULARY_BITS
+        tables = [self._stored({name: checkpoint.take(name, *shape)}, bits) for name in names]
         return tables[0], tables[-1]
 
     def _stored(self, matrices: Mapping[str, Array], bits: int | None) -> Array | _Blocks:

@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from tensorkiln.errors import InputError
 
 _MOST_SILENT_SECONDS = 30  # a stalled upload holds a place in the queue, and holds up a shutdown
+_LEAST_BYTES_A_SECOND = 10_000  # and so does one that trickles
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
@@ -20,15 +21,16 @@ async def read_body(request: Request, limit: int) -> bytes:
     if encoding != "identity" and encoding not in _WINDOW_BITS:
         raise HTTPException(415, f"Content-Encoding is {encoding!r}, where gzip or deflate is expected")
     _check_size(int(request.headers.get("content-length", 0)), limit)
-    chunks, size = [], 0
+    chunks, size, clock = [], 0, asyncio.get_running_loop().time
+    start = clock()
     try:
         async with asyncio.timeout(_MOST_SILENT_SECONDS) as deadline:
             async for chunk in request.stream():
                 _check_size(size := size + len(chunk), limit)
                 chunks.append(chunk)
-                deadline.reschedule(asyncio.get_running_loop().time() + _MOST_SILENT_SECONDS)
+                deadline.reschedule(min(clock(), start + size / _LEAST_BYTES_A_SECOND) + _MOST_SILENT_SECONDS)
     except TimeoutError:
-        message = f"no more of the body came for {_MOST_SILENT_SECONDS} seconds"
+        message = f"the body stalled, or came at less than {_LEAST_BYTES_A_SECOND} bytes a second"
         raise HTTPException(408, message, {"Connection": "close"}) from None
     except ClientDisconnect:
         raise InputError("the connection closed before the body had come") from None

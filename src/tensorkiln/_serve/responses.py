@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from tensorkiln._llm import ContextError
+from tensorkiln.errors import InputError, UnsupportedError
 
 
 def to_json(document: Any) -> bytes:
@@ -45,9 +46,10 @@ async def on_refusal(request: Request, error: Exception) -> Response:
     return refusal(request.scope, error.status_code, message, error.headers)
 
 
-async def on_bad_input(request: Request, error: Exception) -> Response:
+async def on_error(request: Request, error: Exception) -> Response:
+    status = 400 if isinstance(error, InputError | UnsupportedError) else 500
     code = "context_length_exceeded" if isinstance(error, ContextError) else None
-    return refusal(request.scope, 400, str(error), code=code)
+    return refusal(request.scope, status, str(error), code=code)
 
 
 async def on_fault(request: Request, error: Exception) -> Response:

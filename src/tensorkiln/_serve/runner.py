@@ -12,7 +12,7 @@ from tensorkiln._feeds import Intake
 from tensorkiln._model import Model, State
 from tensorkiln._serve.batching import Arrays, Batching
 from tensorkiln._serve.metrics import Metrics
-from tensorkiln.errors import Error
+from tensorkiln.errors import Error, InputError, UnsupportedError
 from tensorkiln.ir.program import ENTROPY_STATE, fresh_entropy
 
 
@@ -100,8 +100,10 @@ class Runner:
             outcome = self._run(job.feeds, job.state, 1)
         except MemoryError as error:
             outcome = Error(f"out of memory: {error}")
+        except (InputError, UnsupportedError) as error:
+            outcome = InputError(str(error))  # without its traceback, which would keep the inputs alive in a cycle
         except Error as error:
-            outcome = Error(str(error))  # without its traceback, which would keep the inputs alive in a cycle
+            outcome = Error(str(error))
         except Exception as error:
             outcome = error
         _deliver([job], [outcome])

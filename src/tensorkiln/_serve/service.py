@@ -29,13 +29,13 @@ class Service:
         self._token = None if token is None else os.fsencode(token)
 
     def application(self, routes: Sequence[Route]) -> ASGIApp:
-        """A route refuses a request by raising an `HTTPException`, or a `tensorkiln.Error` for the status 400."""
+        """A route refuses a request by raising an `HTTPException`, or an `InputError` for the status 400."""
         own = [Route("/metrics", self._show_metrics), *(Route(path, _show_health) for path in _HEALTH_PATHS)]
         routed = Starlette(
             routes=[*routes, *own],
             exception_handlers={
                 HTTPException: responses.on_refusal,
-                Error: responses.on_bad_input,
+                Error: responses.on_error,
                 Exception: responses.on_fault,
             },
         )

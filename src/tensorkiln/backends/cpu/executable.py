@@ -22,10 +22,9 @@ from tensorkiln.backends.cpu.pool import the_pool
 from tensorkiln.backends.cpu.recycling import SMALLEST_RECYCLED_BYTES, Recycler
 from tensorkiln.backends.failures import OUT_OF_MEMORY
 from tensorkiln.backends.handles import is_opaque, stored_type
-from tensorkiln.errors import DeadlineError, Error, InputError
+from tensorkiln.errors import DeadlineError, Error
 from tensorkiln.ir import symbols
 from tensorkiln.ir.deadlines import check_deadline
-from tensorkiln.ir.interpreter import BrokenGuardError
 from tensorkiln.ir.limits import RUN_BYTES
 from tensorkiln.ir.types import INT64, Array, DType
 
@@ -193,10 +192,10 @@ class CpuExecutable:
 
     def _error(self, status: int, arena: Arena, output_bytes: int) -> Exception:
         failure = self.compiled.failures[status - 1]
-        message = failure.message.format(*arena.words[1 : 1 + DETAIL_WORDS])
-        if failure == OUT_OF_MEMORY:
-            arena.free_slots()
-            self._plans.clear()  # they hold the limit, which the caller may now raise
-            self._room_left(output_bytes + arena.words[2])
-            return Error(f"out of memory: {message}")
-        return BrokenGuardError(message) if failure.is_guard else InputError(f"{failure.place}: {message}")
+        numbers = arena.words[1 : 1 + DETAIL_WORDS]
+        if failure != OUT_OF_MEMORY:
+            return failure.error(numbers)
+        arena.free_slots()
+        self._plans.clear()  # they hold the limit, which the caller may now raise
+        self._room_left(output_bytes + arena.words[2])
+        return Error(f"out of memory: {failure.message.format(*numbers)}")

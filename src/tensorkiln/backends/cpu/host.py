@@ -58,7 +58,7 @@ def outside_python(record: Pointer) -> Iterator[None]:
 
 
 def call_raises(record: Pointer, number: int, table: Pointer) -> Condition:
-    arguments = map(typed, (record, number, table))
+    arguments = typed(record), typed(number), typed(table)
     return Integer(record.code, record.code.call("i64", (record + _CALL).load_pointer(), *arguments)) > 0
 
 

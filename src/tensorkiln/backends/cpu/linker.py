@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import sys
+import threading
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -14,7 +16,22 @@ from tensorkiln._forks import held_across_forks
 from tensorkiln.backends.cpu.target import Target, host_architecture
 
 LLVM_VERSION = llvm.llvm_version_info
-held_across_forks.append(llvm.ffi.lib._lock)
+_LLVM_LOCK = llvm.ffi.lib._lock
+held_across_forks.append(_LLVM_LOCK)
+
+
+class _LastOut:
+    """Keeps daemon threads out of LLVM while its globals are destroyed, which would crash the exiting process.
+
+    `atexit` drops this after its last handler, so a handler may still wait for a thread that compiles.
+    """
+
+    def __del__(self) -> None:
+        if not threading.main_thread().is_alive():  # `multiprocessing` drops it in a child that has just started
+            _LLVM_LOCK.__enter__()
+
+
+atexit.register(id, _LastOut())
 
 
 @functools.cache

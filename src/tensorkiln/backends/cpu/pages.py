@@ -23,7 +23,7 @@ def allocate_pages(size: int) -> Array:
     try:
         pages = mmap.mmap(-1, size + HUGE_PAGE, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError):
-        raise Error(f"cannot allocate {size} bytes") from None
+        raise Error(f"out of memory: cannot allocate {size} bytes") from None
     block = np.frombuffer(pages, np.uint8)
     start = -block.ctypes.data % HUGE_PAGE
     if hasattr(mmap, "MADV_HUGEPAGE") and size > HUGE_PAGE:

@@ -219,7 +219,7 @@ def _grow() -> Code:
     """grow(allowance, slot count, slot, bytes, keep) -> 0, or the bytes in all that the slots needed in vain.
 
     The slots follow the word of their allowance, which their sum stays below unless it is zero. A slot that keeps its
-    content counts twice, since it is copied. Each gets room to spare, so that growth is rare.
+    content counts twice, since it is copied. Each gets part of what is left to spare, so that growth is rare.
     """
     code = Code(["ptr", "i64", "ptr", "i64", "i64"], "i64")
     allowance, count, slot, size, keep = code.parameters
@@ -228,7 +228,8 @@ def _grow() -> Code:
         others.set(others.get() + (allowance + 1 + other * SLOT_WORDS + SLOT_CAPACITY).load_integer())
     room = choose(allowance.load_integer() > 0, allowance.load_integer() - 1, 2**62) - others.get()
     for _ in code.when(size * copies <= room):
-        capacity = smaller(size + size // choose(equal(keep, 0), 4, 1), room // copies)
+        unused = room // copies - size
+        capacity = size + choose(equal(keep, 0), smaller(size // 4, unused // 16), smaller(size, unused // 2))
         granted = Integer(code, code.call("i64", "tensorkiln_reserve", *map(typed, (slot, capacity, keep))))
         for _ in code.when(granted > 0):
             code.leave(0)

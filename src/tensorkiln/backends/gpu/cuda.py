@@ -6,7 +6,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -167,13 +167,12 @@ class CudaDevice(Device):
         """As one graph. A stricter mode would forbid the collector to free another device's memory meanwhile."""
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         _checked(driver.cuStreamBeginCapture(self._stream, mode))
-        try:
-            super().recorded(calls)()
-        finally:
-            graph = _checked(driver.cuStreamEndCapture(self._stream))
-        try:
+        with ExitStack() as cleanup:
+            try:
+                super().recorded(calls)()
+            finally:
+                graph = _checked(driver.cuStreamEndCapture(self._stream))
+                cleanup.callback(driver.cuGraphDestroy, graph)
             handle = self._allocated(driver.cuGraphInstantiate(graph, 0), "a graph of the kernels")
-        finally:
-            driver.cuGraphDestroy(graph)
         held = self._owning(_Held(handle, calls), driver.cuGraphExecDestroy, handle)
         return lambda: _checked(driver.cuGraphLaunch(held.handle, self._stream))

@@ -51,15 +51,15 @@ def choose_device(name: str | None) -> Device:
     if name is None or name in list(_INTERFACES):
         device = default_device([name] if name else _INTERFACES)
         if device and device.is_cpu:
-            warnings.warn(f"the GPU kernels run on the CPU, as {device}: no GPU was found{_listing()}", stacklevel=5)
+            warnings.warn(f"the GPU kernels run on the CPU, as {device.name} ({'; '.join(_findings())})", stacklevel=5)
     else:
         interfaces = [interface for interface in _INTERFACES if str(name).startswith(f"{interface}:")]
         device = next((each for key in interfaces for each in _find(key).devices if each.name == name), None)
     if not device:
-        raise NoDeviceError(("no GPU was found" if name is None else f"device={name!r} was not found") + _listing())
+        missing = "no GPU was found" if name is None else f"device={name!r} was not found"
+        raise NoDeviceError("\n  ".join([missing, *_findings()]))
     return device
 
 
-def _listing() -> str:
-    found = find_all().items()
-    return "".join(f"\n  {key}: {', '.join(map(str, each.devices)) or each.problem}" for key, each in found)
+def _findings() -> list[str]:
+    return [f"{key}: {', '.join(map(str, found.devices)) or found.problem}" for key, found in find_all().items()]

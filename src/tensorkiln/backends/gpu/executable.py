@@ -55,8 +55,8 @@ class GpuExecutable:
         self.steps, self.device, self.host_parts = compiled.steps, device, host_parts
         self.fallbacks = frozenset[str]().union(*(part.fallbacks for part in host_parts))
         self.host_calls, self._inputs, self._outputs = compiled.host_calls, compiled.inputs, compiled.outputs
-        self._host_constants = compiled.host_constants
-        failures = [item for launch in compiled.launches for item in launch.arguments if isinstance(item, Failure)]
+        self._host_constants, self.launches = compiled.host_constants, compiled.launches
+        failures = [item for launch in self.launches for item in launch.arguments if isinstance(item, Failure)]
         self.failures = {failure: number for number, failure in enumerate(dict.fromkeys(failures), start=1)}
         self.recordings: dict[tuple[int, ...], _Recording] = {}
         self.launch: Callable[[steps.Launch, Call, Bindings], None] | None = None

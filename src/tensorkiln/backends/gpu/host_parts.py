@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -14,7 +14,7 @@ from tensorkiln.ir.cuts import boundary, copied
 from tensorkiln.ir.graph import Graph, Node, Value
 from tensorkiln.ir.interpreter import Bindings, Scoped, run_graph
 from tensorkiln.ir.operator import Requirements
-from tensorkiln.ir.symbols import Shape, Symbol
+from tensorkiln.ir.symbols import Expression, Shape, Symbol
 from tensorkiln.ir.types import INT64, TensorType, Type
 from tensorkiln.ops.movement import Reshape
 from tensorkiln.ops.sizes import FromSizes, ToSizes
@@ -40,6 +40,10 @@ class OnHost(Scoped):
     @property
     def binds(self) -> tuple[Symbol, ...]:
         return self.found
+
+    def sizes(self) -> Iterator[Expression]:
+        """Not those of `taken`, where a flat input has a symbol that only the graph knows."""
+        return (size for size in self.given if isinstance(size, Expression))
 
     def infer(self, inputs: Sequence[Type], require: Requirements) -> tuple[Type, ...]:
         return self.results

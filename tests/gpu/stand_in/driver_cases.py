@@ -1,0 +1,136 @@
+"""Tests that set and watch the stand-in driver, and so run only under its plugin."""
+
+import functools
+import gc
+
+import numpy as np
+import pytest
+from cuda.bindings import driver
+from gpu.small_kernels import others, products
+from support.gpus import gpu_backend
+from support.graphs import Comparison
+from support.long_runs import parse
+
+import tensorkiln
+from tensorkiln import Error, UnsupportedError
+from tensorkiln.backends.gpu import cuda, devices, nvrtc
+
+MODEL = parse("g (float[n] x) => (y) <float[2] w = {1, 2}> { t = Concat <axis = 0> (x, w) y = Neg (t) }")
+X = np.arange(5, dtype=np.float32)
+
+
+def load(device="cuda", **options):
+    return tensorkiln.load(MODEL, backend="gpu", device=device, **options)
+
+
+def assert_runs(model, x=X):
+    np.testing.assert_array_equal(model.run({"x": x})["y"], [*-x, -1, -2])
+
+
+@pytest.fixture(autouse=True)
+def afresh(monkeypatch):
+    monkeypatch.setattr(devices, "_find", functools.cache(devices._find.__wrapped__))
+    gc.collect()
+
+
+def test_every_kind_of_kernel():
+    comparison = Comparison([*products(), *others()], gpu_backend("cuda"))
+    for _ in range(3):
+        comparison.check()
+
+
+def test_a_run_is_one_graph_and_only_its_inputs_and_outputs_cross(stand_in):
+    def counts():
+        return np.array([stand_in.launches, stand_in.graph_launches, stand_in.copied_in, stand_in.copied_out])
+
+    model = load(None, shapes={"x": (5,)})
+    assert_runs(model)
+    before = counts()
+    for step in range(3):
+        assert_runs(model, X + step)
+    assert (counts() - before).tolist() == [0, 3, 3 * 20, 3 * 28]
+
+
+def test_all_is_given_back_and_no_context_is_left_current(stand_in):
+    before = stand_in.live_objects, stand_in.free_bytes
+    models = [load(f"cuda:{number}") for number in (0, 1)]
+    for length in (2, 2, 2, 5, 5, 5, 2, 2):
+        for number in (0, 1):
+            assert_runs(models[number], X[:length])
+    assert stand_in.live_objects > before[0]
+    models.clear()
+    gc.collect()
+    assert (stand_in.live_objects, stand_in.free_bytes) == before
+    assert not int(driver.cuCtxGetCurrent()[1])
+
+
+@pytest.mark.parametrize("other", ["cuda:0", "cuda:1"])
+def test_a_model_may_be_collected_during_a_capture(stand_in, monkeypatch, other):
+    before, launch = stand_in.free_bytes, cuda.CudaDevice.launch
+    model = load("cuda:0", shapes={"x": (5,)})
+    assert_runs(model)
+    alone, doomed = stand_in.free_bytes, [load(other)]
+
+    def collecting(device, call):
+        doomed.clear()
+        gc.collect()
+        launch(device, call)
+
+    monkeypatch.setattr(cuda.CudaDevice, "launch", collecting)
+    assert_runs(model)
+    assert stand_in.free_bytes == alone < before
+
+
+def test_an_interrupted_capture_is_ended(stand_in, monkeypatch):
+    def interrupt(device, call):
+        raise KeyboardInterrupt
+
+    model = load(shapes={"x": (5,)})
+    assert_runs(model)
+    before = stand_in.live_objects
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(cuda.CudaDevice, "launch", interrupt)
+        model.run({"x": X})
+    assert stand_in.live_objects == before
+    assert_runs(model)
+
+
+def test_memory_that_others_have_taken(stand_in, monkeypatch):
+    model, fixed = load(), load(shapes={"x": (5,)})
+    assert_runs(fixed)
+    with monkeypatch.context() as patch:
+        patch.setattr(stand_in, "free_bytes", 0, raising=False)
+        for attempt in (load, lambda: assert_runs(model), lambda: assert_runs(fixed)):
+            with pytest.raises(Error, match=r"out of memory on cuda:0 \(Stand-in 0\), which has 1024 MiB: there is no"):
+                attempt()
+    assert_runs(model)
+    assert_runs(fixed)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [
+        ("start_status", 100, "the driver finds no device: check `nvidia-smi`"),
+        ("start_status", 803, r"cannot start \(CUDA_ERROR_SYSTEM_DRIVER_MISMATCH\)"),
+        ("version", 12040, r"the driver is for CUDA 12: install one for CUDA \d+, or pip install"),
+        ("capability", 35, "no device has a compute capability of .* or more: use it through OpenCL"),
+    ],
+)
+def test_a_driver_that_will_not_do(stand_in, monkeypatch, variable, value, message):
+    monkeypatch.setattr(stand_in, variable, value)
+    with pytest.raises(UnsupportedError, match=message):
+        load()
+
+
+def test_without_nvrtc(monkeypatch):
+    def missing():
+        raise RuntimeError("libnvrtc was not found")
+
+    monkeypatch.setattr(nvrtc.nvrtc, "nvrtcGetSupportedArchs", missing)
+    with pytest.raises(UnsupportedError, match=r"no NVRTC: pip install 'tensorkiln\[gpu\]'"):
+        load()
+
+
+def test_a_gpu_newer_than_nvrtc_gets_ptx(stand_in, monkeypatch):
+    monkeypatch.setattr(stand_in, "capability", 990)
+    assert_runs(load())

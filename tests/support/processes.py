@@ -1,0 +1,18 @@
+"""Runs a test's script in a fresh interpreter."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+TESTS = Path(__file__).parents[1]
+
+
+def run_script(text, *arguments):
+    """What it prints. It can import from `support`, and must end well, with nothing on its standard error."""
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", textwrap.dedent(text), *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": str(TESTS)}
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=240, env=environment, check=False)
+    assert (finished.returncode, finished.stderr) == (0, "")
+    return finished.stdout
