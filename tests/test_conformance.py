@@ -5,6 +5,8 @@ import types
 import warnings
 from typing import NamedTuple
 
+import ml_dtypes
+import numpy as np
 import onnx.backend.test
 import pytest
 from support.onnx_models import BACKENDS
@@ -16,6 +18,7 @@ NOISE = "expects rounding noise of 1.9e-7, with atol 1e-7, where the true value 
 OVERHANG = "counts the overhang of ceil_mode in the divisor; ONNX Runtime, like tensorkiln, leaves it out"
 ROUNDING = "rounding to float16 after each node moves 2 of 192 elements by two steps; in float32 it passes"
 SCALAR = "the runner cannot compare a sequence that holds a scalar"
+WRAPPING = "expects a float out of range to wrap, as in ml_dtypes 0.5 but not 0.7; the standard leaves it undefined"
 
 
 class Failure(NamedTuple):
@@ -41,6 +44,13 @@ KNOWN_FAILURES = {
     "test_training_dropout_default_mask": Failure(DRAWS),
     "test_training_dropout_mask": Failure(DRAWS),
 }
+if np.float32(8).astype(ml_dtypes.int4):  # the runner computes its expectations with the version that is installed
+    KNOWN_FAILURES |= {
+        name.format(f"{source}_to_{result}"): Failure(WRAPPING)
+        for name in ("test_cast_{}", "test_castlike_{}", "test_castlike_{}_expanded")
+        for source in ("FLOAT", "FLOAT16")
+        for result in ("INT2", "INT4", "UINT2", "UINT4")
+    }
 
 
 @functools.cache

@@ -45,7 +45,7 @@ def others():
         Case(lambda x: compose.reduce("add", x * x, [1]), floats(2, 1100), depth=1100),
         Case(lambda x: compose.reduce("maximum", x, [0]), floats(130, 9)),
         Case(lambda x: compose.softmax(x, 1), floats(9, 130), depth=130),
-        Case(lambda x: compose.normalize(x, [0], 0.25), floats(21, 5), depth=21),
+        Case(lambda x: compose.normalize(x, [1], 0.25), floats(5, 21), depth=21),
         Case(partial(compose.apply, ArgExtreme("minimum", 1)), floats(3, 70)),
         Case(lambda x: cumulative("add", x, 0), floats(5, 3), depth=5),
         Case(compose.gather, floats(4, 3), np.int64([-4, 3, 0])),

@@ -36,7 +36,7 @@ def special_values(dtype):
     numbers += [1 + 2**-11 + 2**-40, 2**23 - 0.5, 2**23 + 1, 2**31, 2**32, 2**52 + 1, 2**63, 2**64, np.inf]
     numbers += [float(limits.smallest_normal), float(limits.max)]
     with np.errstate(over="ignore"):
-        return np.array([np.nan, *numbers, *(-float(number) for number in numbers)]).astype(dtype)
+        return np.array([np.nan, *numbers, *(-float(number) for number in numbers)], float).astype(dtype)
 
 
 def combinations(*columns):

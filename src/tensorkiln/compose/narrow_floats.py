@@ -38,7 +38,7 @@ def decoded(x: Value) -> Value:
 def converted(x: Value, dtype: DType, *, saturate: bool = True, rounding: PowerRounding = "up") -> Value:
     """A cast between any numeric types. The options apply to 8-bit floats, and `rounding` to E8M0 alone.
 
-    A float that a 4- or 2-bit integer cannot hold gives zero, as in `ml_dtypes`.
+    A float that a 4- or 2-bit integer cannot hold gives zero, as in `ml_dtypes` 0.7.
     """
     if x.dtype == dtype:
         return x

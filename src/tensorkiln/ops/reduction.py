@@ -23,6 +23,11 @@ def identity_of(combiner: Combiner, dtype: DType) -> Any:
     return {"add": 0, "multiply": 1, "minimum": highest, "maximum": lowest}[combiner]
 
 
+def exact_identity_of(combiner: Combiner, dtype: DType) -> Any:
+    """Leaves even the sign of a zero as it is, where the sum of nothing would not."""
+    return -0.0 if combiner == "add" and is_float(dtype) else identity_of(combiner, dtype)
+
+
 def _check(x: TensorType, axes: Sequence[int], function: str) -> None:
     if list(axes) != sorted(set(axes)) or not all(0 <= axis < x.rank for axis in axes):
         raise ModelError(f"{tuple(axes)} are not distinct axes of {x}")

@@ -95,14 +95,14 @@ def test_an_interrupted_capture_is_ended(stand_in, monkeypatch):
     assert_runs(model)
 
 
-def test_memory_that_others_have_taken(stand_in, monkeypatch):
+def test_memory_that_others_have_taken(stand_in):
     model, fixed = load(), load(shapes={"x": (5,)})
     assert_runs(fixed)
-    with monkeypatch.context() as patch:
-        patch.setattr(stand_in, "free_bytes", 0, raising=False)
-        for attempt in (load, lambda: assert_runs(model), lambda: assert_runs(fixed)):
-            with pytest.raises(Error, match=r"out of memory on cuda:0 \(Stand-in 0\), which has 1024 MiB: there is no"):
-                attempt()
+    taken, stand_in.free_bytes = stand_in.free_bytes, 0
+    for attempt in (load, lambda: assert_runs(model), lambda: assert_runs(fixed)):
+        with pytest.raises(Error, match=r"out of memory on cuda:0 \(Stand-in 0\), which has 1024 MiB: there is no"):
+            attempt()
+    stand_in.free_bytes += taken
     assert_runs(model)
     assert_runs(fixed)
 
@@ -116,8 +116,8 @@ def test_memory_that_others_have_taken(stand_in, monkeypatch):
         ("capability", 35, "no device has a compute capability of .* or more: use it through OpenCL"),
     ],
 )
-def test_a_driver_that_will_not_do(stand_in, monkeypatch, variable, value, message):
-    monkeypatch.setattr(stand_in, variable, value)
+def test_a_driver_that_will_not_do(stand_in, variable, value, message):
+    setattr(stand_in, variable, value)
     with pytest.raises(UnsupportedError, match=message):
         load()
 
@@ -131,6 +131,6 @@ def test_without_nvrtc(monkeypatch):
         load()
 
 
-def test_a_gpu_newer_than_nvrtc_gets_ptx(stand_in, monkeypatch):
-    monkeypatch.setattr(stand_in, "capability", 990)
+def test_a_gpu_newer_than_nvrtc_gets_ptx(stand_in):
+    stand_in.capability = 990
     assert_runs(load())

@@ -17,8 +17,8 @@ from tensorkiln.backends.numbers import Number
 from tensorkiln.backends.views import View, merge_axes
 from tensorkiln.ir import symbols
 from tensorkiln.ir.layout import estimate
-from tensorkiln.ir.types import INT64, is_float
-from tensorkiln.ops.reduction import ArgExtreme, Cumulative, identity_of
+from tensorkiln.ir.types import INT64
+from tensorkiln.ops.reduction import ArgExtreme, Cumulative, exact_identity_of
 
 _SHORTEST_VECTORISED_ROW = 5
 _CYCLES_PER_STEP = 4
@@ -46,7 +46,7 @@ def cumulative(lowering: Lowering, job: Job) -> None:
     """A line's elements are combined one by one, so that floats round as they do in a plain loop."""
     output, source = views = _lines(lowering, job)
     combiner, dtype = job.operator.combiner, output.dtype
-    identity = -0.0 if combiner == "add" and is_float(dtype) else identity_of(combiner, dtype)
+    identity = exact_identity_of(combiner, dtype)
     with lowering.kernel("cumulative") as kernel:
         vectors = kernel.vectors_for(dtype, output.shape[-2] if output.strides[-2] == 1 else 1)
         for cursor in _side_by_side(kernel, vectors, views):

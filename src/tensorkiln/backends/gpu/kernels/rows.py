@@ -16,7 +16,16 @@ from tensorkiln.backends.views import View
 from tensorkiln.ir import symbols
 from tensorkiln.ir.layout import estimate
 from tensorkiln.ir.types import INT32, INT64, is_float
-from tensorkiln.ops.reduction import ArgExtreme, Combiner, Cumulative, Normalize, Reduce, Softmax, identity_of
+from tensorkiln.ops.reduction import (
+    ArgExtreme,
+    Combiner,
+    Cumulative,
+    Normalize,
+    Reduce,
+    Softmax,
+    exact_identity_of,
+    identity_of,
+)
 
 Reader = Callable[[Sequence[Index]], Number]
 
@@ -147,7 +156,7 @@ def cumulative(lowering: Lowering, job: Job) -> None:
     x, axis, combiner = lowering.view(job.inputs[0]), job.operator.axis, job.operator.combiner
     with lowering.kernel("cumulative") as kernel:
         for at in kernel.each_element(x.narrowed(axis, 0, 1).shape):
-            total = kernel.code.variable(x.dtype, identity_of(combiner, x.dtype))
+            total = kernel.code.variable(x.dtype, exact_identity_of(combiner, x.dtype))
             for position in kernel.code.loop(0, kernel.extent(x.shape[axis])):
                 at[axis] = position
                 kernel.code.assign(total, FORMULAS[combiner](total, kernel.load(x, at)))
