@@ -133,3 +133,12 @@ def test_a_long_sum_keeps_its_small_terms(target):
     assert_like_reference(
         lambda x: [compose.reduce("add", x, axes) for axes in ([0], [0, 1])], x, depth=3_000_000, target=target
     )
+
+
+@each_target
+def test_a_sum_of_quotients_leaves_out_the_lanes_beyond_the_row(target):
+    def total(x, y):
+        return compose.reduce("add", x / y, [1])
+
+    rows = [np.arange(1, 2 * length + 1, dtype=dtype).reshape(2, length) for length in (3, 5, 17) for dtype in "fd"]
+    Comparison([Case(total, x, x + 1, depth=17) for x in rows], target).check()

@@ -125,7 +125,11 @@ class Vectors(Machine):
         if name in ("absolute", "sqrt"):
             return self._overloaded("fabs" if name == "absolute" else "sqrt", x)
         instruction = _INSTRUCTIONS[name][0 if _is_real(dtype) else 1 if dtype.kind == "i" else 2]
-        return self.emit(f"{instruction} {self.typed(x)}, {operands[1].text}", BOOL if "cmp" in instruction else dtype)
+        result = self.emit(
+            f"{instruction} {self.typed(x)}, {operands[1].text}", BOOL if "cmp" in instruction else dtype
+        )
+        # LLVM 22 takes 0 / 0 for 0, and so drops a later zeroing of the lanes that a masked load left empty.
+        return self._overloaded("arithmetic.fence", result) if instruction == "fdiv" else result
 
     def select(self, condition: Number, if_true: Number, if_false: Number) -> Number:
         return self.emit(f"select {', '.join(map(self.typed, (condition, if_true, if_false)))}", if_true.dtype)
