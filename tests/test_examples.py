@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+from support.hub import skip_unless_available
 from support.media import MEDIA, needs_zoo, zoo_model
 
 
@@ -17,15 +17,6 @@ def example(monkeypatch, capsys):
         return capsys.readouterr().out.splitlines()
 
     return run
-
-
-def skip_unless_available(repository, *files):
-    """Asks for metadata, since a download would try again for half a minute."""
-    for file in files:
-        try:
-            try_to_load_from_cache(repository, file) or get_hf_file_metadata(hf_hub_url(repository, file), timeout=30)
-        except Exception as error:  # of whichever HTTP library the hub's client uses
-            pytest.skip(f"cannot download {repository}: {error}")
 
 
 def test_sentence_search(example, tmp_path):

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
+from support.hub import skip_unless_available
 from support.onnx_models import BACKENDS, assert_same, run_onnxruntime
 
 import tensorkiln
@@ -53,6 +54,7 @@ def test_zoo_model(name, backend):
 
 def test_minilm_is_compiled_once_for_all_sizes(monkeypatch):
     repository, file = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
+    skip_unless_available(repository, file)
     compiled, compile_graph = [], CpuBackend.compile
     monkeypatch.setattr(
         CpuBackend, "compile", lambda self, graph, *rest: compiled.append(graph) or compile_graph(self, graph, *rest)

@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx.helper import make_graph, make_node
+from support.hub import skip_unless_available
 from support.onnx_models import make_model, value_info
 
 import tensorkiln
@@ -151,6 +152,7 @@ def test_rows_that_mix_are_not_batched(name):
 
 
 def test_minilm_is_batched_unless_it_is_dynamically_quantised():
+    skip_unless_available("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", "onnx/model_quantized.onnx")
     tokens = [RANDOM.integers(1000, 30000, (rows, 9)) for rows in (1, 2, 1)]
     requests = [{"input_ids": ids, "attention_mask": np.sign(ids % 5), "token_type_ids": ids % 2} for ids in tokens]
     assert_answers_as_alone("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx", requests)
