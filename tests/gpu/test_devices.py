@@ -116,6 +116,16 @@ def test_a_driver_that_fails_hides_no_other(monkeypatch, afresh):
     assert find_all()["opencl"].devices
 
 
+def test_an_emulated_accelerator_is_not_taken_for_a_gpu(monkeypatch, afresh):
+    import pyopencl
+
+    emulator = SimpleNamespace(available=True, type=pyopencl.device_type.ACCELERATOR)
+    platform = SimpleNamespace(name="FPGA Emulation", get_devices=lambda: [emulator])
+    monkeypatch.setattr(pyopencl, "get_platforms", lambda: [platform])
+    with pytest.raises(UnsupportedError, match="no device for FPGA Emulation"):
+        choose_device("opencl")
+
+
 def test_a_piece_larger_than_the_device_gives():
     device = device_of("opencl")
     with device.in_use(), pytest.raises(tensorkiln.Error, match=r"out of memory on .* needed in one piece"):

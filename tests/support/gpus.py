@@ -66,3 +66,8 @@ def emulating_tensor_cores():
     device = copy.copy(device_of("opencl"))
     device.traits = replace(device.traits, units=1, tensor_cores=_EMULATED_TENSOR_CORES)
     return CheckedGpuBackend(device, CpuBackend(None, 1, guarded=True), "f16")
+
+
+def compile_for_gpu(graph):
+    """On the default device, for `scripts/differential.py --backend support.gpus:compile_for_gpu`."""
+    return CheckedGpuBackend(default_device(), CpuBackend(None, 1)).compile(graph)

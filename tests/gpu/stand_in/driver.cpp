@@ -17,20 +17,27 @@
 #include "kernel_entry.h"
 
 enum { SUCCESS = 0, OUT_OF_MEMORY = 2, NOT_FOUND = 500 };
-enum { DEVICES = 2, PAGE = 4096, RELAXED_CAPTURE = 2 };
+enum { DEVICES = 2, PAGE = 4096 };
 using Commands = std::vector<std::function<void()>>;
 
 struct Context {};
 struct Object { Context *context; };
-struct Stream : Object { Commands queued, captured; bool is_capturing; int capture_mode; };
-struct Graph : Object { Commands commands; };
+struct Stream : Object { Commands queued; };
+struct Graph : Object { Commands commands; const Object *last; };
 struct Module : Object { void *library; };
 struct Function : Object { Module *module; const KernelEntry *entry; };
 struct Event : Object { double milliseconds; };
+struct Launch {  // CUDA_KERNEL_NODE_PARAMS
+  Function *function;
+  unsigned groups, grid_y, grid_z, threads, block_y, block_z, shared_bytes;
+  char ***addresses;
+  void **extra, *kernel, *context;
+};
 struct Allocation { Context *context; size_t size; };
 
 extern "C" {  // what the tests set and read
-long start_status = SUCCESS, version = 0, capability = 80, total_bytes = 1 << 30, free_bytes = 1 << 30;
+long start_status = SUCCESS, launch_status = SUCCESS;
+long version = 0, capability = 80, total_bytes = 1 << 30, free_bytes = 1 << 30;
 long launches, graph_launches, live_objects, copied_in, copied_out;
 char next_module[4096];
 }
@@ -38,7 +45,6 @@ char next_module[4096];
 static std::mutex calling;
 static Context contexts[DEVICES];
 static thread_local std::vector<Context *> current;
-static thread_local Stream *capturing;
 static std::set<const Object *> objects;
 static std::map<char *, Allocation, std::greater<char *>> allocations;
 static bool is_started;
@@ -67,13 +73,8 @@ static void check_range(char *start, size_t size) {
   require(found != allocations.end() && start + size <= found->first + found->second.size, "memory is out of bounds");
   require(found->second.context == context(), "memory is of another context");
 }
-static void check_no_capture() {
-  require(!capturing || (capturing->capture_mode == RELAXED_CAPTURE && capturing->context != context()),
-          "a call that a capture forbids");
-}
 static int enqueue(Stream *stream, std::function<void()> command) {
-  (live(stream)->is_capturing ? stream->captured : stream->queued).push_back(command);
-  return SUCCESS;
+  return live(stream)->queued.push_back(command), SUCCESS;
 }
 static int copy(char *to, char *from, size_t size, Stream *stream, bool to_device, bool from_device) {
   return enqueue(stream, [=] {
@@ -119,7 +120,6 @@ API(cuCtxGetCurrent, Context **result) { return *result = current.empty() ? null
 
 // An allocation ends at a page that no kernel may touch, and starts out as rubbish.
 API(cuMemAlloc, char **address, size_t size) {
-  check_no_capture();
   require(size > 0, "an allocation of nothing");
   if (size > (size_t)free_bytes) return OUT_OF_MEMORY;
   const size_t used = (size + 7) / 8 * 8, whole = (used + PAGE - 1) / PAGE * PAGE;
@@ -130,7 +130,6 @@ API(cuMemAlloc, char **address, size_t size) {
   return free_bytes -= size, live_objects++, SUCCESS;
 }
 API(cuMemFree, char *address) {
-  check_no_capture();
   require(allocations.count(address), "a double or stray free");
   check_range(address, 0);
   const size_t size = allocations[address].size, lead = (size_t)address % PAGE;
@@ -148,47 +147,46 @@ API(cuMemcpyDtoDAsync, char *to, char *from, size_t size, Stream *stream) {
 }
 
 API(cuModuleLoadData, Module **module, const char *image) {
-  check_no_capture();
   require(!memcmp(image, "\177ELF", 4) || strstr(image, "\n.target sm_"), "an image is neither a cubin nor PTX");
   require(made(module)->library = dlopen(next_module, RTLD_NOW), "the kernels were not compiled for the CPU");
   return live_objects++, SUCCESS;
 }
-API(cuModuleUnload, Module *module) { return check_no_capture(), destroyed(module); }
+API(cuModuleUnload, Module *module) { return destroyed(module); }
 API(cuModuleGetFunction, Function **function, Module *module, const char *name) {
   made(function)->module = live(module);
   (*function)->entry = (const KernelEntry *)dlsym(module->library, (std::string("entry_of_") + name).c_str());
   return (*function)->entry ? SUCCESS : NOT_FOUND;
 }
-API(cuLaunchKernel, Function *function, unsigned groups, unsigned grid_y, unsigned grid_z, unsigned threads,
-    unsigned block_y, unsigned block_z, unsigned, Stream *stream, char ***addresses, void **extra) {
-  const KernelEntry *entry = live(function)->entry;
-  require(groups > 0 && groups < 1u << 31 && threads <= 1024 && grid_y * grid_z * block_y * block_z == 1 && !extra,
-          "a launch is malformed");
+static std::function<void()> command_of(Launch launch) {
+  const KernelEntry *entry = live(launch.function)->entry;
+  require(launch.groups > 0 && launch.groups < 1u << 31 && launch.threads > 0 && launch.threads <= 1024 &&
+          launch.grid_y * launch.grid_z * launch.block_y * launch.block_z == 1 &&
+          !launch.shared_bytes && !launch.extra && !launch.kernel && !launch.context, "a launch is malformed");
   std::vector<char *> words;
-  for (int place = 0; place < entry->parameters; place++) words.push_back(*addresses[place]);
-  launches += !live(stream)->is_capturing;
-  return enqueue(stream, [=] {
-    live(function->module);
+  for (int place = 0; place < entry->parameters; place++) words.push_back(*launch.addresses[place]);
+  return [=] {
+    live(launch.function->module);
     for (int place = 0; place < entry->parameters; place++)
       if (entry->is_pointer[place]) check_range(words[place], 1);
-    entry->run(groups, threads, words.data());
-  });
+    entry->run(launch.groups, launch.threads, words.data());
+  };
+}
+API(cuLaunchKernel, Function *function, unsigned groups, unsigned grid_y, unsigned grid_z, unsigned threads,
+    unsigned block_y, unsigned block_z, unsigned shared_bytes, Stream *stream, char ***addresses, void **extra) {
+  const Launch launch = {function, groups, grid_y, grid_z, threads, block_y, block_z, shared_bytes, addresses, extra};
+  return launch_status ? launch_status : (launches++, enqueue(stream, command_of(launch)));
 }
 
 API(cuStreamCreate, Stream **stream, unsigned) { return made(stream), SUCCESS; }
 API(cuStreamSynchronize, Stream *stream) {
-  require(!live(stream)->is_capturing, "a stream is synchronised while it is captured");
-  for (auto &command : stream->queued) command();
+  for (auto &command : live(stream)->queued) command();
   return stream->queued.clear(), SUCCESS;
 }
-API(cuStreamBeginCapture, Stream *stream, int mode) {
-  require(!live(stream)->is_capturing, "a capture within a capture");
-  return capturing = stream, stream->is_capturing = true, stream->capture_mode = mode, SUCCESS;
-}
-API(cuStreamEndCapture, Stream *stream, Graph **graph) {
-  require(live(stream) == capturing, "this thread began no capture");
-  made(graph)->commands.swap(stream->captured);
-  return capturing = nullptr, stream->is_capturing = false, live_objects++, SUCCESS;
+API(cuGraphCreate, Graph **graph, unsigned) { return made(graph), live_objects++, SUCCESS; }
+API(cuGraphAddKernelNode, Object **node, Graph *graph, Object **before, size_t count, Launch *launch) {
+  require(live(graph)->last ? count == 1 && *before == graph->last : !count, "a kernel may overtake the one before it");
+  graph->commands.push_back(command_of(*launch));
+  return graph->last = made(node), SUCCESS;
 }
 API(cuGraphInstantiateWithFlags, Graph **executable, Graph *graph, unsigned long) {
   if (!free_bytes) return OUT_OF_MEMORY;

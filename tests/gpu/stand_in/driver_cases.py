@@ -65,31 +65,31 @@ def test_all_is_given_back_and_no_context_is_left_current(stand_in):
 
 
 @pytest.mark.parametrize("other", ["cuda:0", "cuda:1"])
-def test_a_model_may_be_collected_during_a_capture(stand_in, monkeypatch, other):
-    before, launch = stand_in.free_bytes, cuda.CudaDevice.launch
+def test_a_model_may_be_collected_while_a_graph_is_built(stand_in, monkeypatch, other):
+    before, add_node = stand_in.free_bytes, cuda._add_node
     model = load("cuda:0", shapes={"x": (5,)})
     assert_runs(model)
     alone, doomed = stand_in.free_bytes, [load(other)]
 
-    def collecting(device, call):
+    def collecting(*arguments):
         doomed.clear()
         gc.collect()
-        launch(device, call)
+        return add_node(*arguments)
 
-    monkeypatch.setattr(cuda.CudaDevice, "launch", collecting)
+    monkeypatch.setattr(cuda, "_add_node", collecting)
     assert_runs(model)
     assert stand_in.free_bytes == alone < before
 
 
-def test_an_interrupted_capture_is_ended(stand_in, monkeypatch):
-    def interrupt(device, call):
+def test_an_interrupted_graph_is_given_back(stand_in, monkeypatch):
+    def interrupt(*arguments):
         raise KeyboardInterrupt
 
     model = load(shapes={"x": (5,)})
     assert_runs(model)
     before = stand_in.live_objects
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(cuda.CudaDevice, "launch", interrupt)
+        patch.setattr(cuda, "_add_node", interrupt)
         model.run({"x": X})
     assert stand_in.live_objects == before
     assert_runs(model)
@@ -105,6 +105,18 @@ def test_memory_that_others_have_taken(stand_in):
     stand_in.free_bytes += taken
     assert_runs(model)
     assert_runs(fixed)
+
+
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [(2, "out of memory on cuda:0 .* no room for"), (701, "driver of cuda:0 .* CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES")],
+)
+def test_a_launch_that_fails_names_the_device(stand_in, status, message):
+    model, stand_in.launch_status = load(), status
+    with pytest.raises(Error, match=message):
+        model.run({"x": X})
+    stand_in.launch_status = 0
+    assert_runs(model)
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ nvrtc.compile_cuda = _compile_for_both
 @pytest.fixture
 def stand_in():
     variables = _Variables()
-    settings = {name: getattr(variables, name) for name in ("start_status", "version", "capability")}
+    settings = {name: getattr(variables, name) for name in ("start_status", "launch_status", "version", "capability")}
     yield variables
     for name, value in settings.items():
         setattr(variables, name, value)

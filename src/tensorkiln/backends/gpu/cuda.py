@@ -6,7 +6,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -24,10 +24,25 @@ Owner = TypeVar("Owner")
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 
 
-def _checked(returned: tuple[Any, ...]) -> Any:
+class _DriverError(Error):
+    def __init__(self, status: Any, wanted: str) -> None:
+        super().__init__(f"the CUDA driver failed: {status.name}")
+        self.status, self.wanted = status, wanted
+
+
+def _checked(returned: tuple[Any, ...], wanted: str = "the driver's own needs") -> Any:
+    """Any call may run out of memory, as the driver loads kernels and sizes their stacks when they are first used."""
     if returned[0] != _SUCCESS:
-        raise Error(f"the CUDA driver failed: {returned[0].name}")
+        raise _DriverError(returned[0], wanted)
     return returned[-1]
+
+
+@contextmanager
+def _parameters(call: Call) -> Iterator[int]:
+    """The address of an array of their addresses. Every parameter is 8 bytes wide."""
+    words = np.array([item.handle if isinstance(item, Memory) else item % 2**64 for item in call.arguments], UINT64)
+    addresses = words.ctypes.data + 8 * np.arange(len(words), dtype=UINT64)
+    yield addresses.ctypes.data
 
 
 def find_devices() -> list[Device]:
@@ -40,7 +55,7 @@ def find_devices() -> list[Device]:
     if status != _SUCCESS:
         raise NoDeviceError(f"the driver cannot start ({status.name}): check `nvidia-smi`, or install it again")
     if (offered := _checked(driver.cuDriverGetVersion()) // 1000) < (needed := driver.CUDA_VERSION // 1000):
-        packages = f"cuda-bindings=={offered}.* nvidia-cuda-nvrtc-cu{offered}"
+        packages = f"'cuda-bindings=={offered}.*' nvidia-cuda-nvrtc-cu{offered}"
         raise NoDeviceError(
             f"the driver is for CUDA {offered}: install one for CUDA {needed}, or pip install {packages}"
         )
@@ -77,7 +92,7 @@ class CudaDevice(Device):
 
     @functools.cached_property
     def _context(self) -> Any:
-        return self._allocated(driver.cuDevicePrimaryCtxRetain(self._device), "a context")
+        return _checked(driver.cuDevicePrimaryCtxRetain(self._device), "a context")
 
     @functools.cached_property
     def _stream(self) -> Any:
@@ -85,20 +100,25 @@ class CudaDevice(Device):
 
     @contextmanager
     def _driving(self) -> Iterator[None]:
-        _checked(driver.cuCtxPushCurrent(self._context))
         try:
-            self._release()
-            yield
-            self._release()
-        finally:
-            driver.cuCtxPopCurrent()
+            _checked(driver.cuCtxPushCurrent(self._context))
+            try:
+                self._release()
+                yield
+                self._release()
+            finally:
+                driver.cuCtxPopCurrent()
+        except _DriverError as error:
+            if error.status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+                raise self.out_of_memory(f"there is no room for {error.wanted}") from None
+            raise Error(f"the driver of {self} failed: {error.status.name}") from None
 
     def _owning(self, owner: Owner, release: Callable[[Any], object], handle: Any) -> Owner:
         weakref.finalize(owner, self._drop, release, handle).atexit = False
         return owner
 
     def _drop(self, release: Callable[[Any], object], handle: Any) -> None:
-        """The collector may run at any moment, as during a capture, which freeing would spoil: then it waits."""
+        """The collector may run at any moment, and on any thread. While the device is in use, freeing waits."""
         self._dropped.append((release, handle))
         if os.getpid() == self._process and self._lock.acquire(blocking=False):
             try:
@@ -113,14 +133,9 @@ class CudaDevice(Device):
             self.finish()
             release(handle)
 
-    def _allocated(self, returned: tuple[Any, ...], what: str) -> Any:
-        if returned[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise self.out_of_memory(f"there is no room for {what}")
-        return _checked(returned)
-
     def allocate(self, size: int) -> Memory:
         self._release()
-        address = int(self._allocated(driver.cuMemAlloc(size), f"{size} more bytes"))
+        address = int(_checked(driver.cuMemAlloc(size), f"{size} more bytes"))
         return self._owning(Memory(address, size), driver.cuMemFree, address)
 
     def write(self, memory: Memory, offset: int, source: Array) -> None:
@@ -137,16 +152,14 @@ class CudaDevice(Device):
 
     def build(self, source: str, names: Sequence[str]) -> dict[str, Any]:
         image = np.frombuffer(nvrtc.compile_cuda(source, self.architecture), np.uint8)
-        handle = self._allocated(driver.cuModuleLoadData(image.ctypes.data), "the kernels")
+        handle = _checked(driver.cuModuleLoadData(image.ctypes.data), "the kernels")
         module = self._owning(_Held(handle), driver.cuModuleUnload, handle)
         return {name: _Held(_checked(driver.cuModuleGetFunction(handle, name.encode())), module) for name in names}
 
     def launch(self, call: Call) -> None:
-        """Every parameter is 8 bytes wide, and the driver takes an array of their addresses."""
-        words = np.array([item.handle if isinstance(item, Memory) else item % 2**64 for item in call.arguments], UINT64)
-        addresses = words.ctypes.data + 8 * np.arange(len(words), dtype=UINT64)
         grid = (call.groups, 1, 1, THREADS, 1, 1)
-        _checked(driver.cuLaunchKernel(call.function.handle, *grid, 0, self._stream, addresses.ctypes.data, 0))
+        with _parameters(call) as parameters:
+            _checked(driver.cuLaunchKernel(call.function.handle, *grid, 0, self._stream, parameters, 0))
 
     @functools.cached_property
     def _events(self) -> list[Any]:
@@ -164,15 +177,26 @@ class CudaDevice(Device):
         _checked(driver.cuStreamSynchronize(self._stream))
 
     def recorded(self, calls: Sequence[Call]) -> Callable[[], None]:
-        """As one graph. A stricter mode would forbid the collector to free another device's memory meanwhile."""
-        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        _checked(driver.cuStreamBeginCapture(self._stream, mode))
-        with ExitStack() as cleanup:
-            try:
-                super().recorded(calls)()
-            finally:
-                graph = _checked(driver.cuStreamEndCapture(self._stream))
-                cleanup.callback(driver.cuGraphDestroy, graph)
-            handle = self._allocated(driver.cuGraphInstantiate(graph, 0), "a graph of the kernels")
+        """As one graph, built node by node.
+
+        If it were captured, another library that synchronised the context meanwhile would fail, and spoil the capture.
+        """
+        graph, before = _checked(driver.cuGraphCreate(0)), list[Any]()
+        try:
+            for call in calls:
+                before = [_add_node(graph, before, call)]
+            handle = _checked(driver.cuGraphInstantiate(graph, 0), "a graph of the kernels")
+        finally:
+            driver.cuGraphDestroy(graph)
         held = self._owning(_Held(handle, calls), driver.cuGraphExecDestroy, handle)
         return lambda: _checked(driver.cuGraphLaunch(held.handle, self._stream))
+
+
+def _add_node(graph: Any, before: list[Any], call: Call) -> Any:
+    node = driver.CUDA_KERNEL_NODE_PARAMS()
+    node.func = call.function.handle
+    node.gridDimX, node.gridDimY, node.gridDimZ = call.groups, 1, 1
+    node.blockDimX, node.blockDimY, node.blockDimZ = THREADS, 1, 1
+    with _parameters(call) as parameters:
+        node.kernelParams = parameters
+        return _checked(driver.cuGraphAddKernelNode(graph, before, len(before), node))

@@ -19,6 +19,7 @@ from tensorkiln.errors import Error, UnsupportedError
 from tensorkiln.ir.types import UINT8, Array
 
 _INSTALL = "install your GPU's OpenCL driver (on Debian: mesa-opencl-icd, intel-opencl-icd or nvidia-opencl-icd)"
+_KINDS = cl.device_type.GPU | cl.device_type.CPU  # an "accelerator" may be an emulator on the CPU, as Intel's FPGA is
 
 
 def find_devices() -> list[Device]:
@@ -29,7 +30,7 @@ def find_devices() -> list[Device]:
     found = []
     for platform in platforms:
         with suppress(cl.Error):  # the driver of a GPU that is not there must not hide the others
-            found += [device for device in platform.get_devices() if device.available]
+            found += [device for device in platform.get_devices() if device.available and device.type & _KINDS]
     if not found:
         raise NoDeviceError(f"no device for {', '.join(platform.name for platform in platforms)}: {_INSTALL}")
     return [OpenClDevice(number, device) for number, device in enumerate(found)]
@@ -73,7 +74,7 @@ class OpenClDevice(Device):
         if (most := self._device.max_work_group_size) < THREADS:
             raise UnsupportedError(f"{self} runs groups of {most} threads, and the kernels need {THREADS}")
         is_exact = self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        options = ["-w", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if is_exact else [])]
+        options = ["-w", "-cl-denorms-are-zero", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if is_exact else [])]
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             program = cl.Program(self._queue.context, source).build(options)
         return {name: cl.Kernel(program, name) for name in names}
