@@ -31,6 +31,10 @@ CASES = {
         {"windows": {0: 7}},
     ),
     "mistral": ({"model_type": "mistral", "sliding_window": 5}, {"windows": {0: 5, 1: 5}}),
+    "mistral, layer types": (
+        {"model_type": "mistral", "sliding_window": 5, "layer_types": ["full_attention", "sliding_attention"]},
+        {"windows": {1: 5}},
+    ),
     "smollm3": (
         {"model_type": "smollm3", "no_rope_layers": [1, 0], "rope_theta": 1e3, "tie_word_embeddings": True},
         {"unrotated": [1]},
@@ -59,6 +63,14 @@ def test_float_weights(case, backend, tmp_path):
     tiny = write_checkpoint(tmp_path, **changes)
     got = stepwise_logits(load_language_model(tmp_path, backend=backend))
     np.testing.assert_allclose(got, expected_logits(tiny, **options), atol=5e-5)
+
+
+def test_the_first_context_beside_the_rope_parameters_overrides_theirs(tmp_path):
+    tiny = write_checkpoint(tmp_path, rope_scaling={"rope_type": "llama3", **LLAMA3})
+    inner = tiny.config["rope_scaling"] | {"original_max_position_embeddings": 16}
+    edit_json(tmp_path / "config.json", rope_scaling=inner, original_max_position_embeddings=64)
+    got = stepwise_logits(load_language_model(tmp_path, backend="reference"))
+    np.testing.assert_allclose(got, expected_logits(tiny), atol=5e-5)
 
 
 def dequantized(matrix, bits):
@@ -157,6 +169,7 @@ def test_files_as_editors_and_trainers_leave_them(tmp_path):
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, UnsupportedError, "each kind of layer"),
         ({"partial_rotary_factor": 0.5}, UnsupportedError, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, UnsupportedError, "'gelu'"),
+        ({"is_causal": False}, UnsupportedError, "is_causal"),
         ({"quantization_config": {"quant_method": "awq"}}, UnsupportedError, "awq"),
         ({"num_hidden_layers": 1}, UnsupportedError, "no place: model.layers.1"),
         ({"num_hidden_layers": 3}, ModelError, "lacks the tensor model.layers.2"),

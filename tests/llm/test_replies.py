@@ -147,8 +147,8 @@ def test_a_bad_request_fails_before_iteration(prompt, options, message, model):
 
 @pytest.fixture
 def command(capsys, monkeypatch):
-    def call(*arguments, typed="", status=0):
-        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+    def call(*arguments, typed=b"", status=0):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(typed), "utf-8"))
         with pytest.raises(SystemExit) as stopped:
             main([*map(str, arguments), *(["--backend", "reference"] if arguments[0] == "generate" else [])])
         captured = capsys.readouterr()
@@ -167,11 +167,17 @@ def test_the_command_streams_a_reply(command, tiny):
 
 
 def test_the_command_chats(command, tiny):
-    out, err = command("generate", tiny.folder, "--max-tokens", 5, typed="one\n\ntwo\n/clear\nthree\n")
+    out, err = command("generate", tiny.folder, "--max-tokens", 5, typed=b"one\n\ntwo\n/clear\nthree\n")
     first = tiny.answer(5, ("u", "one"))
     second = tiny.answer(5, ("u", "one"), ("a", first), ("u", "two"))
     assert out.splitlines() == [first, second, tiny.answer(5, ("u", "three"))]
     assert "after 14 cached" in err.splitlines()[1]
+
+
+def test_the_command_refuses_bytes_that_are_not_text_and_a_chat_with_bad_options(command, tiny):
+    for prompt in ([], ["-"]):
+        assert "not valid Unicode" in command("generate", tiny.folder, *prompt, typed=b"caf\xe9\n", status=1).err
+    assert "temperature is -1" in command("generate", tiny.folder, "--temperature", -1, status=1).err
 
 
 def test_convert_saves_a_checkpoint(command, tiny, tmp_path):
@@ -180,6 +186,6 @@ def test_convert_saves_a_checkpoint(command, tiny, tmp_path):
         command("convert", tiny.folder, "-o", tmp_path / "tiny.kiln", "--weights", weights)
         sizes.append((tmp_path / "tiny.kiln").stat().st_size)
     assert sizes[0] < 0.7 * sizes[1]
-    out, _ = command("generate", tmp_path / "tiny.kiln", "-", "--raw", "--max-tokens", 5, "--json", typed="a\nb")
+    out, _ = command("generate", tmp_path / "tiny.kiln", "-", "--raw", "--max-tokens", 5, "--json", typed=b"a\nb")
     assert json.loads(out)["tokens"] == tiny.greedy(b"a\nb", 5)
     assert "'int3'" in command("convert", tiny.folder, "-o", tmp_path / "x.kiln", "--weights", "int3", status=1).err

@@ -2,11 +2,14 @@
 
 import numpy as np
 import pytest
-from support.checkpoints import byte_tokenizer
-from tokenizers import Tokenizer, decoders, models
+from support.checkpoints import byte_tokenizer, edit_json
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+from tensorkiln import ModelError
+from tensorkiln._llm.description import Description
+from tensorkiln._llm.folders import open_folder
 from tensorkiln._llm.sampling import Sampler, Sampling
-from tensorkiln._llm.text import TextStream
+from tensorkiln._llm.text import TextStream, Vocabulary
 
 DRAWS = 3000
 
@@ -60,3 +63,40 @@ def test_spaces_survive_a_tokenizer_that_strips_the_first():
     tokenizer.decoder = decoders.Sequence(steps)
     assert "".join(streamed(tokenizer, [0, 4, 1, 2, 3, 2, 3, 0])) == "a béé a"
     assert "".join(streamed(tokenizer, [1], preceding=[0])) == " b"
+
+
+def spaced_vocabulary(folder, template, **settings):
+    """As Llama 2's, it marks spaces and puts one before the text. Its token 5 is special, and takes spaces with it."""
+    tokenizer = Tokenizer(models.BPE({"▁": 0, "a": 1, "<": 2, ">": 3, "$": 4}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.add_special_tokens([AddedToken("<>", rstrip=True, normalized=False)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    edit_json(folder / "tokenizer_config.json", chat_template=template, **settings)
+    saved = Description.from_folder(open_folder(str(folder))).to_metadata()
+    return Vocabulary(Description.from_metadata(saved, "saved"), 100)
+
+
+def encoded(vocabulary, text):
+    return vocabulary.encode_chat([{"role": "user", "content": text}])
+
+
+def test_a_special_token_in_a_message_changes_nothing_around_it(tmp_path):
+    vocabulary = spaced_vocabulary(tmp_path, "a<>{{ messages[0].content }}<> a")
+    assert encoded(vocabulary, "aa") == [0, 1, 5, 1, 1, 5, 1]
+    assert encoded(vocabulary, "a<>a") == [0, 1, 5, 1, 2, 3, 1, 5, 1]
+
+
+def test_tokens_that_only_the_configuration_lists_or_names(tmp_path):
+    listed = {"7": {"content": "<$>", "special": True}, "6": {"content": "<a>", "special": True}}
+    template = "{{ sep_token }}{{ messages[0].content }}{{ eos_token }}<$>"
+    vocabulary = spaced_vocabulary(tmp_path, template, added_tokens_decoder=listed, sep_token="<a>", eos_token="$")
+    assert (encoded(vocabulary, "a"), encoded(vocabulary, "<a>")) == ([6, 1, 4, 7], [6, 2, 1, 3, 4, 7])
+    assert vocabulary.stop_tokens == {4}
+    with pytest.raises(ModelError, match=r"'<a>' as token 5, which tokenizer\.json contradicts"):
+        spaced_vocabulary(tmp_path, template, added_tokens_decoder={"5": {"content": "<a>"}})
+
+
+@pytest.mark.parametrize(("settings", "end"), [({}, 4), ({"added_tokens_decoder": {}}, 5)])
+def test_the_older_file_names_the_tokens_unless_the_newer_lists_them(settings, end, tmp_path):
+    edit_json(tmp_path / "special_tokens_map.json", eos_token="$")
+    assert spaced_vocabulary(tmp_path, None, eos_token="<>", **settings).stop_tokens == {end}

@@ -40,12 +40,12 @@ def test_rotary_embedding(shape, positions, pairs, attributes):
     assert_like_onnxruntime(*single_node("RotaryEmbedding", *inputs, fed=2, domain=DOMAIN, **attributes))
 
 
-def grouped_attention(count, pasts, *, packed=False, extras=(), **attributes):
+def grouped_attention(count, pasts, *, packed=False, extras=(), spare=0, **attributes):
     """A sequence for each of `pasts`, its length before this step."""
     batch, total = len(pasts), max(pasts) + count
     tensors = [normal(batch, count, heads * DEPTH, seed=n) for n, heads in enumerate((HEADS, GROUPS, GROUPS))]
     tensors = [np.concatenate(tensors, -1), None, None] if packed else tensors
-    caches = [normal(batch, GROUPS, max(pasts), DEPTH, seed=n) if any(pasts) else None for n in range(2)]
+    caches = [normal(batch, GROUPS, max(pasts) + spare, DEPTH, seed=n) if any(pasts) else None for n in range(2)]
     for cache in caches if any(pasts) else ():
         for sequence, past in zip(cache, pasts, strict=True):
             sequence[:, past:] = 0  # what ONNX Runtime leaves there
@@ -69,6 +69,21 @@ def grouped_attention(count, pasts, *, packed=False, extras=(), **attributes):
 )
 def test_group_query_attention(count, pasts, attributes):
     assert_like_onnxruntime(*grouped_attention(count, pasts, **attributes))
+
+
+@pytest.mark.parametrize(("count", "spare"), [(1, 1), (3, 3), (2, 6)])
+def test_a_sliding_cache_that_has_room(count, spare):
+    model, feeds = grouped_attention(count, [4], spare=spare, local_window_size=2, sliding_window_cache=1)
+    got, want = list(tensorkiln.load(model).run(feeds).values()), run_onnxruntime(model, feeds)
+    assert_same(got[0], want[0])
+    for ours, theirs in zip(got[1:], want[1:], strict=True):  # rows beyond the sequence are not specified
+        assert_same(ours[:, :, : 4 + count], theirs[:, :, : 4 + count])
+
+
+def test_a_sliding_cache_that_would_evict_is_refused():
+    model, feeds = grouped_attention(3, [4], spare=2, local_window_size=2, sliding_window_cache=1)
+    with pytest.raises(tensorkiln.Error, match="room for all 7 positions, not 6"):
+        tensorkiln.load(model).run(feeds)
 
 
 def test_group_query_attention_with_positions_and_a_bias():

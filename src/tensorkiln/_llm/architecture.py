@@ -59,6 +59,8 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
         raise UnsupportedError(f"the checkpoint is quantised by {method}: use the float one, with weights 'int4'")
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise UnsupportedError(f"the activation {activation!r} is not supported; only silu is")
+    if config.get("is_causal") is False:
+        raise UnsupportedError("the model attends in both directions (is_causal is false), so it cannot generate text")
 
     def size(name: str, default: int | None = None) -> int:
         value: int = config[name] if default is None or config.get(name) is not None else default
@@ -94,12 +96,12 @@ def _layer(config: Mapping[str, Any], number: int) -> Layer:
     if family == "smollm3":
         listed = config.get("no_rope_layers")  # despite its name, it marks the layers that do rotate
         is_rotary = bool(listed[number] if listed else (number + 1) % config["no_rope_layer_interval"])
-    if family in ("llama", "mistral"):
-        slides = family == "mistral"
-    elif kinds := config.get("layer_types"):
+    if family != "llama" and (kinds := config.get("layer_types")):
         if kinds[number] not in (_FULL, _SLIDING):
             raise UnsupportedError(f"the layer type {kinds[number]!r} is not supported")
         slides = kinds[number] == _SLIDING
+    elif family in ("llama", "mistral"):
+        slides = family == "mistral"
     else:
         is_chosen = number >= config["max_window_layers"] if family == "qwen2" else not is_rotary
         slides = bool(config.get("use_sliding_window")) and is_chosen
@@ -120,7 +122,8 @@ def _frequencies(config: Mapping[str, Any], head_size: int) -> Array:
     frequencies = np.array([math.pow(base, -pair / head_size) for pair in range(0, head_size, 2)])
     kept: Array | float = float(kind == "default")
     if kind == "llama3":  # waves that turned often within the first context are kept, and slow ones stretched
-        turns = rope["original_max_position_embeddings"] * frequencies / math.tau
+        first_context = config.get("original_max_position_embeddings") or rope["original_max_position_embeddings"]
+        turns = first_context * frequencies / math.tau
         kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
     stretch = 1 if kind == "default" else 1 / rope["factor"]
     return np.asarray(frequencies * (kept + (1 - kept) * stretch), FLOAT32)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tensorkiln._llm.folders import CONFIG, GENAI_CONFIG, Folder, names_folder
@@ -15,7 +15,7 @@ from tensorkiln.formats.source import Source
 from tensorkiln.storage.container import Container, is_container
 
 METADATA_KEY = "tensorkiln.language_model"
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def is_language_model(name: str) -> bool:
@@ -54,6 +54,8 @@ class Description:
     context: int | None
     head_size: int | None
     """For an export that leaves it open."""
+    added_tokens: list[tuple[int, str, dict[str, bool]]] = field(default_factory=list)
+    """The numbers, texts and flags that tokenizer_config.json lists, in order. tokenizer.json may lack some."""
 
     def to_metadata(self) -> dict[str, str]:
         return {METADATA_KEY: json.dumps(asdict(self), ensure_ascii=False)}
@@ -72,25 +74,38 @@ class Description:
             advice = "`AutoTokenizer.from_pretrained(...).save_pretrained(...)` of transformers writes one"
             raise ModelError(f"{folder.name} has no tokenizer: tokenizer.json is missing. {advice}")
         genai, generation = folder.json(GENAI_CONFIG), folder.json("generation_config.json")
-        naming = folder.json("special_tokens_map.json") | folder.json("tokenizer_config.json")
+        older, naming = folder.json("special_tokens_map.json"), folder.json("tokenizer_config.json")
+        naming = older | naming if "added_tokens_decoder" in naming else naming | older  # as in transformers
         with interpreting(f"the configuration in {folder.name}"):
             config = folder.json(CONFIG) | genai.get("model", {})
             template = folder.text("chat_template.jinja") or naming.get("chat_template")
             if isinstance(template, list):
                 template = {item["name"]: item["template"] for item in template}["default"]
-            tokens = {name: naming[name] for name in _SPECIAL_TOKENS if naming.get(name)}
             ends = generation.get("eos_token_id", config.get("eos_token_id"))
             context = config.get("context_length") or config.get("max_position_embeddings")
             head_size = config.get("decoder", {}).get("head_size") or config.get("head_dim")
             return Description(
                 tokenizer,
                 template,
-                {name: token if isinstance(token, str) else token["content"] for name, token in tokens.items()},
+                _named_tokens(naming),
                 [int(end) for end in (ends if isinstance(ends, list) else [ends]) if end is not None],
                 _sampling(genai.get("search") or generation),
                 context and int(context),
                 head_size and int(head_size),
+                _added_tokens(naming.get("added_tokens_decoder") or {}),
             )
+
+
+def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    named = {name: item for name, item in settings.items() if name.endswith("_token") and isinstance(item, str | dict)}
+    return {name: str(item["content"] if isinstance(item, dict) else item) for name, item in named.items()}
+
+
+def _added_tokens(listed: Mapping[str, Any]) -> list[tuple[int, str, dict[str, bool]]]:
+    return [
+        (int(number), str(token["content"]), {flag: bool(token[flag]) for flag in _TOKEN_FLAGS if flag in token})
+        for number, token in sorted(listed.items(), key=lambda item: int(item[0]))
+    ]
 
 
 def _sampling(settings: Mapping[str, Any]) -> Sampling:

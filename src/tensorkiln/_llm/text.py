@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from tokenizers import Tokenizer, decoders
+from tokenizers import AddedToken, Tokenizer, decoders
 
 from tensorkiln._llm import ContextError
 from tensorkiln._llm.description import Description
@@ -24,11 +24,12 @@ _FEW_CHARACTERS = 8  # for each token of the context; up to there, finding the l
 
 class Vocabulary:
     def __init__(self, description: Description, context: int) -> None:
-        self._description, self._tokenizer, self._context = description, _parse(description.tokenizer), context
+        self._description, self._tokenizer, self._context = description, _parse(description), context
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_tokens: dict[str, int] = {token.content: at for at, token in added.items() if token.special}
         longest_first = sorted(self.special_tokens, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._alias_mark = secrets.token_hex(8)
         end = self.special_tokens.get(description.special_tokens.get("eos_token", ""))
         self.stop_tokens = frozenset([*description.stop_tokens, *([] if end is None else [end])])
         self._decode = functools.lru_cache(_MOST_REMEMBERED_PIECES)(self._tokenizer.decode)
@@ -43,11 +44,18 @@ class Vocabulary:
             raise InputError("the model has no chat template: it can continue a prompt, but not hold a conversation")
         return ChatTemplate(self._description.chat_template, self._description.special_tokens)
 
+    def _alias(self, special: str) -> str:
+        return f"<{self._alias_mark}{self.special_tokens[special]}>"
+
     @functools.cached_property
-    def _literal_tokenizer(self) -> Tokenizer:
-        tokenizer = _parse(self._description.tokenizer)
+    def _literal_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
+        """It takes the names of special tokens as text. With it comes the token that each alias's number stands for."""
+        tokenizer = _parse(self._description)
+        specials = {number: token for number, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+        aliases = {number: self._alias(token.content) for number, token in specials.items()}
+        tokenizer.add_tokens([_matched_like(specials[number], alias) for number, alias in aliases.items()])
         tokenizer.encode_special_tokens = True
-        return tokenizer
+        return tokenizer, {tokenizer.token_to_id(alias): number for number, alias in aliases.items()}
 
     @functools.cached_property
     def _longest_token(self) -> int:
@@ -79,20 +87,41 @@ class Vocabulary:
         self._check_length(restored(text))
         if mark not in text:
             return _encode(self._tokenizer, text)
-        tokens = []
-        for place, part in enumerate(self._special.split(text)):
-            tokens += [self.special_tokens[part]] if place % 2 else _encode(self._literal_tokenizer, restored(part))
-        return tokens
+        tokenizer, meanings = self._literal_tokenizer  # in one piece, as a tokenizer may put a space before each
+        text = restored(self._special.sub(lambda match: self._alias(match[0]), text))
+        return [meanings.get(token, token) for token in _encode(tokenizer, text)]
 
 
-def _parse(content: str) -> Tokenizer:
+def _parse(description: Description) -> Tokenizer:
     try:
-        tokenizer: Tokenizer = Tokenizer.from_str(content)
+        tokenizer: Tokenizer = Tokenizer.from_str(description.tokenizer)
     except Exception as error:  # the library raises nothing more specific
         raise ModelError(f"the model's tokenizer.json is malformed: {error}") from None
     tokenizer.no_truncation()  # a file that was saved after training keeps both
     tokenizer.no_padding()
+    _add_configured_tokens(tokenizer, description)
     return tokenizer
+
+
+def _add_configured_tokens(tokenizer: Tokenizer, description: Description) -> None:
+    """Those that only tokenizer_config.json lists. What it names as the beginning and the end becomes special."""
+    known = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
+    if missing := [token for token in description.added_tokens if token[1] not in known]:
+        tokenizer.add_tokens([AddedToken(text, **flags) for _, text, flags in missing])
+        known = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
+    for number, text, _ in missing:
+        if tokenizer.token_to_id(text) != number:
+            raise ModelError(f"tokenizer_config.json has {text!r} as token {number}, which tokenizer.json contradicts")
+    for name in ("bos_token", "eos_token"):
+        if (text := description.special_tokens.get(name, "")) and tokenizer.token_to_id(text) is not None:
+            token = known.get(text, AddedToken(text, normalized=False))
+            if not token.special:
+                tokenizer.add_special_tokens([token])
+
+
+def _matched_like(token: AddedToken, text: str) -> AddedToken:
+    """It takes the same spaces with it, and is found wherever it stands."""
+    return AddedToken(text, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
 
 
 def _encode(tokenizer: Tokenizer, text: str, *, is_whole: bool = False) -> list[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import re
 import sys
 import warnings
@@ -56,6 +57,8 @@ def generate(
         raise typer.BadParameter("it needs a prompt", param_hint="--raw" if raw else "--json")
     if raw and system is not None:
         raise typer.BadParameter("a raw prompt has no system message", param_hint="--system")
+    if prompt in (None, "-"):
+        _prepare_input()
     loaded = load_visibly(options, weights, context)
     ask = functools.partial(
         loaded.generate,
@@ -87,6 +90,14 @@ def generate(
         _stream(reply)
 
 
+def _prepare_input() -> None:
+    """Bytes that are not text then reach the model's check of its prompt, in any locale."""
+    if not sys.stdin:
+        raise InputError("standard input is closed: give the prompt as an argument")
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")
+
+
 def _show_piece(text: str) -> None:
     """A pipe gets the text as it is. A terminal would obey its control characters."""
     shown = _CONTROLS.sub(lambda match: printable(match[0]), text) if sys.stdout.isatty() else text
@@ -110,6 +121,7 @@ def _stream(reply: Reply) -> None:
 
 
 def _chat(ask: Callable[[Any], Reply], opening: list[dict[str, str]]) -> None:
+    ask([*opening, {"role": "user", "content": "?"}])  # computes nothing, but refuses bad options before anyone types
     messages = opening
     for line in _lines():
         if line.strip() == "/clear":

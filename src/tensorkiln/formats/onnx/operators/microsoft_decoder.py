@@ -80,7 +80,7 @@ def group_query_attention(
     smooth_softmax: Literal[-1, 0, 1] = 0,
     causal: Literal[1] = 1,
     qk_output: Literal[0] = 0,
-    sliding_window_cache: Literal[0] = 0,
+    sliding_window_cache: Literal[0, 1] = 0,
     k_quant_type: Literal["NONE"] = "NONE",
     v_quant_type: Literal["NONE"] = "NONE",
 ) -> list[Value]:
@@ -97,7 +97,11 @@ def group_query_attention(
         queries, keys, values = compose.split(together, 1, (num_heads, kv_num_heads, kv_num_heads))
     batch, _, count, _ = queries.shape
     total = compose.size(total_length)
-    past, seen = _lengths(last_positions, batch, count, total, past_key.shape[2] if past_key else 0)
+    room = past_key.shape[2] if past_key else 0
+    if sliding_window_cache:  # until it is full, it is laid out as any other
+        message = "a sliding_window_cache must have room for all {} positions, not {}: evicting is not supported"
+        compose.require(symbols.less_equal(total, room), message, total, room)
+    past, seen = _lengths(last_positions, batch, count, total, room)
     positions = _counted_from(past, count)
     if do_rotary:
         if not cos_cache or not sin_cache:
