@@ -59,6 +59,11 @@ def median_microseconds(model: tensorkiln.Model, gap: float = 0, runs: int = 300
     return 1e6 * statistics.median(times)
 
 
+def processor_seconds() -> float:
+    """From Linux's clock of each thread. That of the process lags by up to a tick for a thread that is running."""
+    return sum(time.clock_gettime(~int(thread) << 3 | 6) for thread in os.listdir("/proc/self/task"))
+
+
 def idle() -> None:
     """The process's time while its caller sleeps, less that of the same sleep when no model has run."""
     model = tensorkiln.load(network())
@@ -69,9 +74,9 @@ def idle() -> None:
         for _ in range(max(round(1 / seconds), 3)):
             for _ in range(runs):
                 model.run({"x": X})
-            start = time.process_time()
+            start = processor_seconds()
             time.sleep(seconds)
-            spent.append(time.process_time() - start)
+            spent.append(processor_seconds() - start)
         return 100 * statistics.mean(spent) / seconds
 
     for runs, seconds in ((1, 0.01), (1, 0.033), (1, 1), (50, 0.1), (50, 1)):
