@@ -9,7 +9,9 @@ import threading
 import weakref
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import numpy as np
 import pytest
+from onnx.parser import parse_model
 from support.long_runs import DRAWING, FOREVER, answer, feeds, looping
 from support.processes import run_script
 
@@ -235,6 +237,17 @@ def test_many_workers_that_are_left_one_core_finish_with_the_same_bits(monkeypat
         assert the_pool().threads == 32
 
     in_a_forked_child(child)
+
+
+def test_the_caller_s_numpy_error_settings_do_not_reach_the_compiler():
+    text = """<ir_version: 9, opset_import: ["": 17]>
+    overflowing (float[2] x) => (float[2] y) <float huge = {3e38}, uint8[2] codes = {0, 200}> {
+        weights = DequantizeLinear(codes, huge)
+        y = Add(x, weights)
+    }"""
+    with np.errstate(all="raise"):
+        results = tensorkiln.load(parse_model(text).SerializeToString()).run({"x": np.float32([1, 2])})
+    assert results["y"].tolist() == [1, np.inf]
 
 
 def test_a_dropped_model_frees_its_code_and_its_memory():

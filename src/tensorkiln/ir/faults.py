@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 from tensorkiln.errors import Error, UnsupportedError
 
 FAULTS = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
@@ -15,9 +17,10 @@ class InternalError(Error):
 
 @contextmanager
 def contained(activity: str) -> Iterator[None]:
-    """`activity` completes "while"."""
+    """`activity` completes "while". A model's constants may overflow, whatever the caller gave `numpy.seterr`."""
     try:
-        yield
+        with np.errstate(all="ignore"):
+            yield
     except MemoryError as error:
         raise Error(f"out of memory while {activity}: {error}") from error
     except RecursionError:
