@@ -145,7 +145,9 @@ def main():
         return measure(options.measure)
     worst = 0
     for shape in options.shapes:
-        small, large = (cost(shape, options.nodes * factor, "batch" if options.open else 2) for factor in (1, 10))
+        batch = "batch" if options.open else 2
+        before, large, after = (cost(shape, options.nodes * factor, batch) for factor in (1, 10, 1))
+        small = np.mean([before, after], axis=0)  # the machine's speed drifts
         ratios = [more / less for less, more in zip(small, large, strict=True)]
         print(
             f"{shape:9} {small[0]:6.2f} s {large[0]:7.2f} s  x{ratios[0]:<5.1f}"

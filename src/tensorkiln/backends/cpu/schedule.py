@@ -38,6 +38,7 @@ TICKS, MULTIPLY_ADDS, BYTES, CALLS, STARTED = range(RECORD_WORDS)
 """What a timed run keeps of each launch: sums over its calls, and the tick at which the first one began."""
 _LARGEST_ALLOCATION = 2.0**46
 _CYCLES_BETWEEN_POLLS = 1 << 24
+_LAUNCHES_IN_A_BLOCK = 64  # LLVM's fast register allocator takes quadratic time in a block's length
 _SHORT_ITERATION_CYCLES, _SHORT_ITERATIONS_BETWEEN_POLLS = 1 << 16, 64  # reading the clock takes some 40 cycles
 
 
@@ -273,6 +274,8 @@ class Schedule:
         if self.timed:
             self._record(step, started)
         self.launches.append(step)
+        if not len(self.launches) % _LAUNCHES_IN_A_BLOCK:
+            code.place(code.label())
         if any(isinstance(argument, Failure) for argument in step.arguments):
             code.jump(self._exit, self._base.load_integer() > 0)
 
