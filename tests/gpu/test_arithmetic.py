@@ -1,4 +1,4 @@
-"""The devices' compilers are told to round as the CPU backend does, which the shared formulas rely on."""
+"""The shared formulas on devices, which must round as the CPU does but may keep subnormals."""
 
 import re
 from functools import partial
@@ -20,9 +20,9 @@ def test_the_logarithm_of_a_subnormal_is_that_of_zero(target):
     np.testing.assert_allclose(got, [-np.inf, -np.inf, -np.inf, np.log(x[-1])], rtol=1e-6)
 
 
-def test_cuda_rounds_each_operation_in_float32_and_flushes():
+def test_cuda_rounds_each_operation_in_float32():
     graph = build(lambda x, y, z: compose.elementwise("sqrt", (x * y + z) / y), *(floats(5) for _ in range(3)))
     run_passes(compiler.passes_for(CUDA_TRAITS), graph)
     ptx = nvrtc.compile_cuda(compiler.generate(graph, CUDA_TRAITS, "f32", lambda: None).source, 10_000).decode()
     arithmetic = re.findall(r"^\s*((?:add|mul|fma|div|rcp|sqrt)\S*\.f\d\d)\s", ptx, re.MULTILINE)
-    assert arithmetic == [f"{name}.rn.ftz.f32" for name in ("mul", "add", "div", "sqrt")]
+    assert arithmetic == [f"{name}.rn.f32" for name in ("mul", "add", "div", "sqrt")]

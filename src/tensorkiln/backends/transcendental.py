@@ -52,7 +52,7 @@ def _split(constant: float, bits: int, parts: int) -> list[float]:
     return [*terms, constant]
 
 
-_LN2 = math.log(2)
+_LN2, _SMALLEST_NORMAL = math.log(2), 2.0**-126
 _TANH_SERIES_END, _ERF_SERIES_END, _ERF_END, _REDUCIBLE_ANGLE = 0.625, 1.0, 4.0, 2.0**14
 _PI = _split(math.pi, 10, 4)
 _PI[-1] += math.sin(math.pi)  # what float64 leaves out of pi, which shows close to the zeros of a sine
@@ -121,12 +121,14 @@ def expm1(x: Number) -> Number:
 
 
 def log(x: Number) -> Number:
+    """A subnormal counts as zero, also on a device that does not flush it."""
     bits = x.bits_as(INT32)
     exponent = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
     fraction = (bits - (exponent << 23)).bits_as(FLOAT32) - 1
     near_one = (fraction * fraction).multiply_add(_LOG(fraction), fraction)
     result = _reduced(near_one, -exponent.to(FLOAT32), _split(_LN2, 14, 2)[::-1])
-    return ((x > 0) & (x < math.inf)).select(result, x.equals(0).select(-math.inf, (x < 0).select(math.nan, x)))
+    beyond = (abs(x) < _SMALLEST_NORMAL).select(-math.inf, (x < 0).select(math.nan, x))
+    return ((x >= _SMALLEST_NORMAL) & (x < math.inf)).select(result, beyond)
 
 
 def log1p(x: Number) -> Number:

@@ -9,8 +9,6 @@ from cuda.bindings import nvrtc
 from tensorkiln.backends.gpu.device import NoDeviceError
 from tensorkiln.errors import Error
 
-_AS_ON_THE_CPU = ("--fmad=false", "--ftz=true")  # the formulas rely on both: no contraction, and no subnormal floats
-
 
 def _checked(returned: tuple[Any, ...]) -> Any:
     if returned[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
@@ -29,7 +27,7 @@ def architectures() -> list[int]:
 def compile_cuda(source: str, architecture: int) -> bytes:
     """Machine code; or, for a GPU that this NVRTC does not know, PTX for its driver to compile."""
     known = max(each for each in architectures() if each <= architecture)
-    options = [f"--gpu-architecture={'sm' if known == architecture else 'compute'}_{known}", *_AS_ON_THE_CPU, "-w"]
+    options = [f"--gpu-architecture={'sm' if known == architecture else 'compute'}_{known}", "--fmad=false", "-w"]
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"model.cu", 0, [], []))
 
     def product(kind: str) -> bytes:

@@ -74,7 +74,7 @@ class OpenClDevice(Device):
         if (most := self._device.max_work_group_size) < THREADS:
             raise UnsupportedError(f"{self} runs groups of {most} threads, and the kernels need {THREADS}")
         is_exact = self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        options = ["-w", "-cl-denorms-are-zero", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if is_exact else [])]
+        options = ["-w", *(["-cl-fp32-correctly-rounded-divide-sqrt"] if is_exact else [])]
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             program = cl.Program(self._queue.context, source).build(options)
         return {name: cl.Kernel(program, name) for name in names}
