@@ -1,6 +1,6 @@
 """Finds the lines of a text file that are nearest in meaning to a query.
 
-pip install tokenizers
+pip install 'tokenizers<1'
 python examples/search_sentences.py notes.txt "what do kittens eat?"
 """
 

@@ -1,6 +1,6 @@
 """Transcribes English speech with Whisper, 30 seconds at a time.
 
-pip install tokenizers
+pip install 'tokenizers<1'
 python examples/transcribe.py speech.wav
 """
 

@@ -213,6 +213,12 @@ def test_weights_that_are_not_numbers_give_no_text(tmp_path):
         next(load_language_model(tmp_path, backend="reference").generate("hello"))
 
 
+def test_a_tokenizers_library_with_another_interface_is_named(tiny, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(UnsupportedError, match=r"not 1\.0\.1: pip install 'tokenizers<1'"):
+        load_language_model(tiny.folder)
+
+
 def test_a_missing_extra_is_named(tiny, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(UnsupportedError, match=r"tokenizers: pip install 'tensorkiln\[llm\]'"):

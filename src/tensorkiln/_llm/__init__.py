@@ -46,6 +46,8 @@ def open_language_model(source: str | os.PathLike[str], weights: str | None) -> 
     """The other modules may be imported once this has found the packages that they need."""
     if missing := [name for name in ("jinja2", "safetensors", "tokenizers") if not importlib.util.find_spec(name)]:
         raise UnsupportedError(f"language models need {', '.join(missing)}: pip install 'tensorkiln[llm]'")
+    if not (version := importlib.import_module("tokenizers").__version__).startswith("0."):
+        raise UnsupportedError(f"language models need tokenizers before 1.0, not {version}: pip install 'tokenizers<1'")
     from tensorkiln._llm.sources import open_model
 
     return open_model(os.fsdecode(source), weights)
