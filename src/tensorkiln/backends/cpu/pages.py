@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import math
 import mmap
 import re
@@ -43,9 +44,15 @@ def release_compiler_memory() -> None:
     if hasattr(library, "malloc_trim"):
         library.malloc_trim(0)
     with contextlib.suppress(OSError):
-        for ends in re.findall(rb"(?m)^(\w+)-(\w+) r-xp .*/libllvmlite\.so$", Path("/proc/self/maps").read_bytes()):
-            start, end = (int(address, 16) for address in ends)
+        for start, end in _compiler_code() if "llvmlite.binding" in sys.modules else ():
             library.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+
+
+@functools.cache
+def _compiler_code() -> list[tuple[int, int]]:
+    """Its ranges of addresses. The library is never unloaded."""
+    found = re.findall(rb"(?m)^(\w+)-(\w+) r-xp .*/libllvmlite\.so$", Path("/proc/self/maps").read_bytes())
+    return [(int(start, 16), int(end, 16)) for start, end in found]
 
 
 def array_at(address: int, dtype: DType, shape: tuple[int, ...]) -> Array:
