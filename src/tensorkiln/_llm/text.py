@@ -28,7 +28,7 @@ class Vocabulary:
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_tokens: dict[str, int] = {token.content: at for at, token in added.items() if token.special}
         longest_first = sorted(self.special_tokens, key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._alias_mark = secrets.token_hex(8)
         end = self.special_tokens.get(description.special_tokens.get("eos_token", ""))
         self.stop_tokens = frozenset([*description.stop_tokens, *([] if end is None else [end])])
@@ -52,10 +52,11 @@ class Vocabulary:
         """It takes the names of special tokens as text. With it comes the token that each alias's number stands for."""
         tokenizer = _parse(self._description)
         specials = {number: token for number, token in tokenizer.get_added_tokens_decoder().items() if token.special}
-        aliases = {number: self._alias(token.content) for number, token in specials.items()}
-        tokenizer.add_tokens([_matched_like(specials[number], alias) for number, alias in aliases.items()])
+        meanings = {self._alias(token.content): number for number, token in specials.items()}
+        tokenizer.add_tokens([_matched_like(specials[number], alias) for alias, number in meanings.items()])
         tokenizer.encode_special_tokens = True
-        return tokenizer, {tokenizer.token_to_id(alias): number for number, alias in aliases.items()}
+        added = tokenizer.get_added_tokens_decoder().items()
+        return tokenizer, {at: meanings[token.content] for at, token in added if token.content in meanings}
 
     @functools.cached_property
     def _longest_token(self) -> int:
