@@ -11,8 +11,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from onnx.parser import parse_model
-from support.long_runs import DRAWING, FOREVER, answer, feeds, looping
+from support.long_runs import DRAWING, FOREVER, answer, feeds, looping, parse
 from support.processes import run_script
 
 import tensorkiln
@@ -240,13 +239,12 @@ def test_many_workers_that_are_left_one_core_finish_with_the_same_bits(monkeypat
 
 
 def test_the_caller_s_numpy_error_settings_do_not_reach_the_compiler():
-    text = """<ir_version: 9, opset_import: ["": 17]>
-    overflowing (float[2] x) => (float[2] y) <float huge = {3e38}, uint8[2] codes = {0, 200}> {
+    text = """g (float[2] x) => (float[2] y) <float huge = {3e38}, uint8[2] codes = {0, 200}> {
         weights = DequantizeLinear(codes, huge)
         y = Add(x, weights)
     }"""
     with np.errstate(all="raise"):
-        results = tensorkiln.load(parse_model(text).SerializeToString()).run({"x": np.float32([1, 2])})
+        results = tensorkiln.load(parse(text)).run({"x": np.float32([1, 2])})
     assert results["y"].tolist() == [1, np.inf]
 
 

@@ -131,20 +131,19 @@ def test_a_loop_that_stacks_without_end_meets_the_limit(monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on the address space")
 def test_a_failed_allocation_is_an_error():
     script = """
-        import resource, numpy as np, tensorkiln
-        from pathlib import Path
+        import numpy as np, tensorkiln
+        from support.caps import capped_memory
         from support.long_runs import parse
 
         bodies = ["y = Add (x, t)", "s = Add (x, t) y = MatMul (s, x)", "s = Add (x, t) y = NonZero (s)"]
         graphs = [f"g (float[{n}, 1] x) => (y) {{ t = Transpose (x) {b} }}" for b in bodies for n in ("n", 12000)]
         models = [tensorkiln.load(parse(g), backend=name, threads=1) for g in graphs for name in ("cpu", "reference")]
-        held = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (held + (200 << 20), -1))
-        for model in models:
-            try:
-                model.run({"x": np.ones((12000, 1), np.float32)})
-            except tensorkiln.Error as error:
-                print(str(error)[:13])
-        print(models[4].run({"x": np.ones((2, 1), np.float32)})["y"].tolist())
+        with capped_memory(200 << 20):
+            for model in models:
+                try:
+                    model.run({"x": np.ones((12000, 1), np.float32)})
+                except tensorkiln.Error as error:
+                    print(str(error)[:13])
+            print(models[4].run({"x": np.ones((2, 1), np.float32)})["y"].tolist())
     """
     assert run_script(script).splitlines() == ["out of memory"] * 12 + ["[[4.0], [4.0]]"]
