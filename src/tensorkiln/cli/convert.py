@@ -35,7 +35,7 @@ def convert(
     """Save a model as one .kiln file, which loads on any CPU.
 
     Inputs are needed only with --target, as the example for a model whose structure depends on its inputs.
-    A language model's folder or hub name is saved with its tokenizer, for `generate` and `serve`.
+    A language model's folder, hub name or GGUF file is saved with its tokenizer, for `generate` and `serve`.
     """
     from tensorkiln.backends.cpu.backend import CpuBackend  # loads LLVM
     from tensorkiln.backends.cpu.isa.target import foreign_target
@@ -44,7 +44,7 @@ def convert(
     check_code_options(options.threads, options.precision)
     names = list(dict.fromkeys(targets or ()))
     backends = [CpuBackend(foreign_target(name), options.threads, options.precision) for name in names]
-    if weights is not None or names_folder(options.model):
+    if weights is not None or names_folder(options.model) or options.model.endswith(".gguf"):
         if inputs or names or options.shape or options.output_tensor or options.signature or options.operators:
             raise UnsupportedError(
                 "a language model is saved without inputs, targets, shapes, operators or chosen tensors"

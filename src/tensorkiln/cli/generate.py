@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import json
 import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
-from tensorkiln.cli.language_options import Context, Weights, load_visibly
+from tensorkiln.cli.language_options import Context, KvCacheBytes, Weights, load_visibly
 from tensorkiln.cli.options import AsJson, ModelOptions
 from tensorkiln.cli.terminal import show_error, show_json
 from tensorkiln.errors import InputError
@@ -21,7 +23,7 @@ from tensorkiln.ir.printer import printable
 from tensorkiln.tasks.text import ContextError
 
 if TYPE_CHECKING:
-    from tensorkiln.tasks.text.model import Reply
+    from tensorkiln.tasks.text.replies import Logprob, Reply
 
 UNSHARED = ("precision", "shape", "output_tensor", "signature", "trust_code", "operators")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -40,37 +42,70 @@ def generate(
     temperature: Annotated[float | None, _option("T", "0 takes the likeliest token. By default, the model's.")] = None,
     top_k: Annotated[int | None, _option("K", "Sample among the K likeliest tokens; 0 for all.")] = None,
     top_p: Annotated[float | None, _option("P", "Sample among the likeliest tokens that sum to P.")] = None,
+    min_p: Annotated[
+        float | None, _option("P", "Sample among the tokens at least P times as likely as the first.")
+    ] = None,
     repetition_penalty: Annotated[float | None, _option("R", "Above 1, discourages tokens already seen.")] = None,
+    presence_penalty: Annotated[float | None, _option("X", "Taken from the logit of each token said.")] = None,
+    frequency_penalty: Annotated[float | None, _option("X", "Taken from it for each time that it was said.")] = None,
+    logit_bias: Annotated[str | None, _option("JSON", 'Added to tokens\' logits, as in {"504": -100}.')] = None,
     seed: Annotated[int | None, _option("N", "Make sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, _option("TEXT", "End a reply at this text or special token. Repeatable.")] = None,
+    n: Annotated[int | None, typer.Option("--n", "-n", metavar="N", help="Write so many replies.")] = None,
+    logprobs: Annotated[int | None, _option("N", "With --json: each token's logprob, and the N likeliest.")] = None,
+    schema: Annotated[str | None, _option("JSON", "A JSON schema for the reply, or its file.")] = None,
+    tools: Annotated[str | None, _option("JSON", "A list of tools in OpenAI's form, or its file.")] = None,
+    tool_choice: Annotated[str | None, _option("NAME", "auto, required, none, or the tool to call.")] = None,
+    chat_template_kwargs: Annotated[str | None, _option("JSON", "More variables for the chat template.")] = None,
+    speculate: Annotated[bool, typer.Option(help="Guess tokens from the text so far. The reply is the same.")] = True,
     system: Annotated[str | None, _option("TEXT", "The system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     weights: Weights = None,
     context: Context = None,
+    kv_cache_bytes: KvCacheBytes = None,
     as_json: AsJson = False,
 ) -> None:
     """Generate text with a language model: a reply to one prompt, or a chat.
 
     MODEL is a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct, the folder of a checkpoint or an ONNX export, or
-    a .kiln file. In a chat each line is a message: /clear starts afresh, Ctrl-C interrupts a reply, and Ctrl-D ends.
+    a GGUF or .kiln file. In a chat each line is a message: /clear starts afresh, Ctrl-C interrupts a reply, and Ctrl-D
+    ends.
     """
-    if prompt is None and (raw or as_json):
-        raise typer.BadParameter("it needs a prompt", param_hint="--raw" if raw else "--json")
+    for name, is_given in {"--raw": raw, "--json": as_json, "--n": n is not None, "--tools": tools}.items():
+        if prompt is None and is_given:
+            raise typer.BadParameter("it needs a prompt", param_hint=name)
+    if logprobs is not None and not as_json:
+        raise typer.BadParameter("it needs --json", param_hint="--logprobs")
     if raw and system is not None:
         raise typer.BadParameter("a raw prompt has no system message", param_hint="--system")
     if prompt in (None, "-"):
         _prepare_input()
-    loaded = load_visibly(options, weights, context)
-    ask = functools.partial(
+    documents = {
+        "logit_bias": _document(logit_bias, "--logit-bias"),
+        "tools": _document(tools, "--tools"),
+        "chat_template_kwargs": _document(chat_template_kwargs, "--chat-template-kwargs"),
+        "response_format": schema and {"type": "json_schema", "json_schema": {"schema": _document(schema, "--schema")}},
+    }
+    is_named = tool_choice not in (None, "auto", "required", "none")
+    loaded = load_visibly(options, weights, context, kv_cache_bytes)
+    ask: Callable[..., Any] = functools.partial(
         loaded.generate,
         max_tokens=max_tokens,
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
+        min_p=min_p,
         repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        logprobs=logprobs is not None,
+        top_logprobs=logprobs,
+        tool_choice={"type": "function", "function": {"name": tool_choice}} if is_named else tool_choice,
+        speculate=speculate,
         seed=seed,
         stop=stop or (),
         raw=raw,
+        **documents,
     )
     opening = [] if system is None else [{"role": "system", "content": system}]
     warnings.filterwarnings("always", "the reply is cut short")
@@ -82,13 +117,31 @@ def generate(
         _chat(ask, opening)
         return
     text = sys.stdin.read().removeprefix("\N{BYTE ORDER MARK}") if prompt == "-" else prompt
-    reply = ask([*opening, {"role": "user", "content": text}] if opening else text)
+    replies = ask([*opening, {"role": "user", "content": text}] if opening else text, n=1 if n is None else n)
     if as_json:
-        report = {"text": "".join(reply), "tokens": reply.tokens, "finish_reason": reply.finish_reason}
-        times = {"prompt_seconds": reply.prompt_seconds, "decode_seconds": reply.decode_seconds}
-        show_json({**report, "prompt_tokens": reply.prompt_tokens, **times})
-    else:
+        reports = list(map(_report, replies))
+        show_json(reports[0] if n is None else {"choices": reports})
+    for reply in () if as_json else replies:
         _stream(reply)
+
+
+def _document(text: str | None, option: str) -> Any:
+    """JSON, or the name of a file of it."""
+    try:
+        return text and json.loads(text if text.lstrip().startswith(("{", "[")) else Path(text).read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{option} is neither JSON nor a file of it: {error}") from None
+
+
+def _report(reply: Reply) -> dict[str, Any]:
+    def entry(each: Logprob) -> dict[str, Any]:
+        return {"token": each.token, "text": each.text, "logprob": each.logprob}
+
+    report = {"text": "".join(reply), "tokens": reply.tokens, "finish_reason": reply.finish_reason}
+    times = {"prompt_seconds": reply.prompt_seconds, "decode_seconds": reply.decode_seconds}
+    logprobs = [entry(each) | {"top": list(map(entry, each.top))} for each in reply.logprobs]
+    more = {"reasoning": reply.reasoning, "tool_calls": reply.message.get("tool_calls"), "logprobs": logprobs}
+    return {**report, "prompt_tokens": reply.prompt_tokens, **times, **{name: x for name, x in more.items() if x}}
 
 
 def _prepare_input() -> None:
@@ -99,18 +152,24 @@ def _prepare_input() -> None:
         sys.stdin.reconfigure(errors="surrogateescape")
 
 
-def _show_piece(text: str) -> None:
+def _show_piece(text: str, stream: TextIO | None = None) -> None:
     """A pipe gets the text as it is. A terminal would obey its control characters."""
-    shown = _CONTROLS.sub(lambda match: printable(match[0]), text) if sys.stdout.isatty() else text
-    print(shown, end="", flush=True)
+    shown = _CONTROLS.sub(lambda match: printable(match[0]), text) if (stream or sys.stdout).isatty() else text
+    print(shown, end="", flush=True, file=stream)
 
 
 def _stream(reply: Reply) -> None:
-    """A warning waits for the end of the line."""
+    """Reasoning goes to standard error. A warning waits for the end of the line."""
+    is_reasoning = False
     with contextlib.closing(reply), warnings.catch_warnings(record=True) as held:
-        for piece in reply:
-            _show_piece(piece)
-    _show_piece("\n")
+        for step in reply.steps():
+            is_reasoning |= bool(step.sections.reasoning)
+            is_over = is_reasoning and bool(step.sections.text or step.finish_reason)
+            _show_piece(step.sections.reasoning + "\n" * is_over, sys.stderr)
+            _show_piece(step.sections.text)
+            is_reasoning &= not is_over
+    calls = [f'{{"name": {json.dumps(call.name)}, "arguments": {call.arguments}}}' for call in reply.tool_calls]
+    _show_piece("\n".join(["", *calls] if reply.text else calls) + "\n")
     for warning in held:
         warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
     fresh, count = reply.prompt_tokens - reply.cached_tokens, len(reply.tokens)
@@ -121,7 +180,7 @@ def _stream(reply: Reply) -> None:
     print(f"{read}; reply: {count} tokens{pace}{end}", file=sys.stderr)
 
 
-def _chat(ask: Callable[[Any], Reply], opening: list[dict[str, str]]) -> None:
+def _chat(ask: Callable[[Any], Reply], opening: list[dict[str, Any]]) -> None:
     ask([*opening, {"role": "user", "content": "?"}])  # computes nothing, but refuses bad options before anyone types
     messages = opening
     for line in _lines():
@@ -142,7 +201,7 @@ def _chat(ask: Callable[[Any], Reply], opening: list[dict[str, str]]) -> None:
             if not sys.stdin.isatty():
                 raise
             _show_piece("\n")
-        messages = [*asked, {"role": "assistant", "content": reply.text}]
+        messages = [*asked, reply.message]
 
 
 def _lines() -> Iterator[str]:

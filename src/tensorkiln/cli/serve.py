@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorkiln.cli.language_options import Context, Weights, load_visibly
+from tensorkiln.cli.language_options import Context, KvCacheBytes, Weights, load_visibly
 from tensorkiln.cli.options import ModelOptions, with_model_options
 from tensorkiln.cli.terminal import show
 from tensorkiln.errors import Error
@@ -25,11 +25,11 @@ from tensorkiln.system.packages import require_packages
 from tensorkiln.tasks.text.folders import names_folder
 
 if TYPE_CHECKING:
-    from tensorkiln.tasks.text.model import LanguageModel
     from tensorkiln.tools.serve.batching import Batching
 
 _TOKEN_VARIABLE = "TENSORKILN_TOKEN"
 _MOST_DEFAULT_BYTES = 1 << 30
+_CACHED_CONTEXTS = 4
 
 
 def serve(
@@ -66,10 +66,11 @@ def serve(
     workers: Annotated[int, typer.Option(min=1, metavar="N", help="How many runs of a model go on at once.")] = 1,
     weights: Weights = None,
     context: Context = None,
+    kv_cache_bytes: KvCacheBytes = None,
 ) -> None:
     """Serve models over HTTP, by the Open Inference Protocol v2. Each is named by its file's stem.
 
-    A language model, given as for `generate`, answers OpenAI's /v1/chat/completions.
+    A language model, given as for `generate`, answers OpenAI's /v1/chat/completions and /v1/completions.
     """
     require_packages("serving", "tensorkiln[serve]", "prometheus_client", "starlette", "uvicorn", "httptools")
     from tensorkiln.tasks.text.description import is_language_model
@@ -94,14 +95,16 @@ def serve(
         if token is None and not is_loopback:
             warnings.warn(f"there is no token, so anyone who can reach {host} can run the models", stacklevel=1)
         language_models = {name for name, path in paths.items() if is_language_model(path)}
-        if not language_models and (weights, context) != (None, None):
-            raise Error("--weights and --context apply to language models, and none is given")
+        if not language_models and (weights, context, kv_cache_bytes) != (None, None, None):
+            raise Error("--kv-cache-bytes, --weights and --context apply to language models, and none is given")
         runners, repliers = [], []
         for name, path in paths.items():
             own = replace(options, model=path)
             if name in language_models:
-                replier = Replier(name, _load_for_chat(name, own, weights, context), service.metrics, workers)
-                repliers.append(stack.enter_context(closing(replier)))
+                loaded = load_visibly(own, weights, context, kv_cache_bytes, _CACHED_CONTEXTS)
+                use = "chat at /v1/chat/completions" if loaded.has_chat_template else "text at /v1/completions"
+                show(f"{name}: {use}, with a context of {loaded.context} tokens")
+                repliers.append(stack.enter_context(closing(Replier(name, loaded, service.metrics))))
                 continue
             model, batching = own.load(), _plan_batching(name, own, max_batch)
             runner = Runner(name, model, batching, service.metrics, workers, timeout or math.inf)
@@ -130,14 +133,6 @@ def _name_of(path: str) -> str:
     if not names_folder(path):
         return Path(os.path.abspath(path)).stem
     return Path(os.path.abspath(path)).name if os.path.isdir(path) else path.removeprefix("hf://").rstrip("/")
-
-
-def _load_for_chat(name: str, options: ModelOptions, weights: str | None, context: int | None) -> LanguageModel:
-    model = load_visibly(options, weights, context)
-    if not model.has_chat_template:
-        raise Error(f"{options.model} has no chat template, so it cannot answer chat completions")
-    show(f"{name}: chat at /v1/chat/completions, with a context of {model.context} tokens")
-    return model
 
 
 def _chosen_token(given: str | None) -> str | None:

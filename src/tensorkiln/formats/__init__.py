@@ -6,13 +6,15 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tensorkiln.errors import ModelError
+from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.source import Source
 from tensorkiln.formats.tflite import IDENTIFIERS
 from tensorkiln.formats.torch import is_archive
 from tensorkiln.ir.program import Program
 from tensorkiln.storage.container import is_container
 from tensorkiln.system.faults import contained
+
+GGUF_MAGIC = b"GGUF"
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ FORMATS = (
 
 def format_of(source: Source) -> Format:
     """By the content."""
+    if source.data[: len(GGUF_MAGIC)] == GGUF_MAGIC:
+        raise UnsupportedError(f"{source.name} is a GGUF file: `load_language_model`, `generate` and `serve` read it")
     return next(each for each in FORMATS if each.recognises(source))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -11,7 +12,8 @@ import numpy as np
 from tensorkiln.errors import ModelError
 from tensorkiln.ir.operator import Operator, Requirements
 from tensorkiln.ir.symbols import Size
-from tensorkiln.ir.types import FLOAT32, UINT8, Array, TensorType
+from tensorkiln.ir.types import FLOAT32, INT64, UINT8, Array, TensorType
+from tensorkiln.ops.ggml import LAYOUTS
 
 LARGEST_ROUNDED = 127
 SMALLEST_BLOCK = 16
@@ -32,9 +34,16 @@ def _product_type(x: TensorType, columns: Size, depth: Size, require: Requiremen
     return [x.with_shape((*x.shape[:-1], columns))]
 
 
+def _rounded(x: Array, size: int) -> Array:
+    """Each block of so many elements to whole multiples of its largest magnitude over 127."""
+    blocks = x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
+    steps = np.abs(blocks).max(-1, keepdims=True) / LARGEST_ROUNDED
+    return np.asarray(np.rint(blocks / np.where(steps == 0, 1, steps)) * steps).reshape(x.shape)
+
+
 @dataclass(frozen=True)
 class NarrowMatMul(PackedMatMul):
-    """Takes [..., depth], and 16-bit floats as [columns, depth]."""
+    """Takes [..., depth], and floats of at most 32 bits as [columns, depth]."""
 
     def infer(self, inputs: Sequence[TensorType], require: Requirements) -> list[TensorType]:
         x, weights = inputs
@@ -55,7 +64,7 @@ class BlockMatMul(PackedMatMul):
 
     bits: int
     rounds_input: bool
-    """Each block of the input is first rounded to whole multiples of its largest magnitude over 127."""
+    """The input is first rounded to bytes, in the same blocks."""
 
     def infer(self, inputs: Sequence[TensorType], require: Requirements) -> list[TensorType]:
         x, codes, scales, zeros = inputs
@@ -72,8 +81,50 @@ class BlockMatMul(PackedMatMul):
         levels = (codes[..., None] >> np.arange(0, 8, self.bits, dtype=UINT8)) & (2**self.bits - 1)
         size = codes.shape[-1] * 8 // self.bits
         weights = (levels.reshape(*scales.shape, size) - zeros[..., None]) * scales[..., None]
-        if self.rounds_input:
-            blocks = x.reshape(*x.shape[:-1], *weights.shape[1:])
-            steps = np.abs(blocks).max(-1, keepdims=True) / LARGEST_ROUNDED
-            x = (np.rint(blocks / np.where(steps == 0, 1, steps)) * steps).reshape(x.shape)
-        return [x @ weights.reshape(len(weights), x.shape[-1]).T]
+        return [(_rounded(x, size) if self.rounds_input else x) @ weights.reshape(len(weights), x.shape[-1]).T]
+
+
+@dataclass(frozen=True)
+class GgmlMatMul(PackedMatMul):
+    """Takes [..., depth], which it rounds to bytes in the format's blocks, and the weights as [columns, bytes]."""
+
+    format: str
+
+    def infer(self, inputs: Sequence[TensorType], require: Requirements) -> list[TensorType]:
+        (x, payload), layout = inputs, LAYOUTS[self.format]
+        columns, size = payload.shape
+        if payload.dtype != UINT8 or size % layout.size != 0:
+            raise ModelError(f"{payload} is not rows of whole {self.format} blocks")
+        return _product_type(x, columns, size // layout.size * layout.elements, require)
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        layout = LAYOUTS[self.format]
+        return [_rounded(inputs[0], layout.elements) @ layout.decode(inputs[1]).T]
+
+
+@dataclass(frozen=True)
+class GroupedMatMul(Operator):
+    """Takes [rows, depth], a stack of the product's weights, and the row at which each matrix begins to apply.
+
+    Those rows rise from 0, and one more ends the last matrix's. A matrix with no rows is not read.
+    """
+
+    product: NarrowMatMul | GgmlMatMul
+    widens_floats: ClassVar[bool] = False
+
+    def infer(self, inputs: Sequence[TensorType], require: Requirements) -> list[TensorType]:
+        x, weights, bounds = inputs
+        if (x.rank, weights.rank, bounds) != (2, 3, TensorType(INT64, (weights.shape[0] + 1,))):
+            raise ModelError(f"{x}, {weights} and {bounds} are not rows, matrices and their bounds")
+        return self.product.infer([x, weights.with_shape(weights.shape[1:])], require)
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        x, weights, bounds = inputs
+        result = np.zeros((len(x), weights.shape[1]), FLOAT32)
+        for matrix, (start, stop) in zip(weights, itertools.pairwise(bounds), strict=True):
+            if start < stop:
+                [result[start:stop]] = self.product.evaluate([x[start:stop], matrix])
+        return [result]
+
+    def multiply_adds(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Size:
+        return self.product.multiply_adds(inputs, outputs)

@@ -25,6 +25,7 @@ from tensorkiln.ir.graph import Graph, Value
 from tensorkiln.ir.operator import integers
 from tensorkiln.ir.types import TensorType
 from tensorkiln.ops.indexing import Scatter
+from tensorkiln.ops.paged import WritePages
 from tensorkiln.passes.driver import Pass
 from tensorkiln.passes.fuse import Fuse
 from tensorkiln.passes.matching import produced
@@ -133,7 +134,7 @@ def _updates_in_place(graph: Graph) -> dict[int, int]:
     """The donations that are safe to take: the output is scattered into an input that nothing else reads."""
     found = {}
     for position, donation in graph.donations.items():
-        update = produced(graph.outputs[position], Scatter)
+        update = produced(graph.outputs[position], Scatter) or produced(graph.outputs[position], WritePages)
         if not update or donation in update.inputs[1:] or graph.outputs.count(graph.outputs[position]) > 1:
             continue
         if update.inputs[0] is donation and len(donation.users) == 1 and not is_opaque(donation.type):

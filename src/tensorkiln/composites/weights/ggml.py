@@ -1,4 +1,4 @@
-"""Decodes GGML's block formats, in which a run of weights is stored together with its scales."""
+"""Weights in GGML's block formats, in which a run of them is stored together with its scales."""
 
 from __future__ import annotations
 
@@ -17,8 +17,9 @@ from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.symbols import Shape
 from tensorkiln.ir.types import FLOAT16, FLOAT32, INT8, INT32, UINT8, Array, DType
+from tensorkiln.ops.ggml import LAYOUTS, Field, Layout
+from tensorkiln.ops.packed import GgmlMatMul
 
-_NONLINEAR_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], FLOAT32)
 # Twice the E2M1 numbers, against half the scale: the largest scale would overflow otherwise. No zero is negative.
 _DOUBLED_E2M1 = np.arange(16, dtype=UINT8).view(ml_dtypes.float4_e2m1fn).astype(FLOAT32) * 2 + 0
 _HALVED_POWERS = np.ldexp(1.0, np.arange(256) - 128).astype(FLOAT32)
@@ -65,43 +66,28 @@ def _grouped(levels: Value, scales: Value, minima: Value | None = None) -> Value
     return _rows(scaled if minima is None else scaled - builder.unsqueeze(minima, 2))
 
 
-def _five_bits(high: Value, low: Value) -> Value:
-    return _fields(low, 4, 16) | (_fields(high, 1) << 4)
+def _read(stored: Value, field: Field) -> Value:
+    """With its zero."""
+    numbers, lowest = builder.tensor(field.flipped, UINT8), 0
+    for part in field.parts:
+        found = builder.gather(stored, builder.tensor(part.places, INT32), 1)
+        numbers = numbers ^ (((found >> part.shifts) & (2**part.width - 1)) << lowest)
+        lowest += part.width
+    return numbers
 
 
-def _q2_k(groups: Value, codes: Value, scale: Value, minimum: Value) -> Value:
-    scales, minima = _float(scale) * _levels(groups & 15), _float(minimum) * _levels(groups >> 4)
-    return _grouped(_levels(_fields(codes, 2, 32)), scales, minima)
+def _by_layout(layout: Layout, stored: Value) -> Value:
+    """As `Layout.decode`."""
 
+    def factors(place: int, groups: Field | None) -> Value:
+        whole = _float(builder.narrow(stored, 1, place, 2))
+        return whole * _levels(_read(stored, groups), groups.zero) if groups else whole
 
-def _q3_k(high: Value, low: Value, groups_low: Value, groups_high: Value, scale: Value) -> Value:
-    groups = _fields(groups_low, 4, 8) | (_fields(groups_high, 2, 4) << 4)
-    codes = _fields(low, 2, 32) | (_fields(high, 1, 32) << 2)
-    return _grouped(_levels(codes, 4), _float(scale) * _levels(groups, 32))
-
-
-def _q4_k(scale: Value, minimum: Value, groups: Value, low: Value, high: Value | None = None) -> Value:
-    """Four scales and four minima fill six bits of a byte. The other eight have their top bits above those."""
-    first, second, rest = builder.split(groups, 1, (4, 4, 4))
-    scales, minima = (
-        _float(factor) * _levels(builder.concat([whole & 63, nibbles | (whole >> 6 << 4)], 1))
-        for factor, whole, nibbles in ((scale, first, rest & 15), (minimum, second, rest >> 4))
-    )
-    codes = _fields(low, 4, 32)
-    return _grouped(_levels(codes if high is None else codes | (_fields(high, 1, 32) << 4)), scales, minima)
-
-
-def _q5_k(scale: Value, minimum: Value, groups: Value, high: Value, low: Value) -> Value:
-    return _q4_k(scale, minimum, groups, low, high)
-
-
-def _q6_k(low: Value, high: Value, groups: Value, scale: Value) -> Value:
-    return _grouped(_levels(_fields(low, 4, 64) | (_fields(high, 2, 32) << 4), 32), _float(scale) * _signed(groups))
-
-
-def _iq4_xs(scale: Value, groups_high: Value, groups_low: Value, codes: Value) -> Value:
-    groups = _fields(groups_low, 4) | (_fields(groups_high, 2) << 4)
-    return _grouped(_looked_up(_NONLINEAR_LEVELS, _fields(codes, 4, 16)), _float(scale) * _levels(groups, 32))
+    codes = _read(stored, layout.codes)
+    levels = _looked_up(np.array(layout.levels, FLOAT32), codes) if layout.levels else _levels(codes, layout.codes.zero)
+    offsets = None if layout.offset is None else factors(layout.offset, layout.group_offsets)
+    minima = offsets if offsets is None or layout.group_offsets else -offsets
+    return _grouped(levels, factors(layout.scale, layout.group_scales), minima)
 
 
 def _tq1_0(first: Value, second: Value, last: Value, scale: Value) -> Value:
@@ -133,28 +119,10 @@ class BlockFormat:
 
 
 BLOCK_FORMATS: Mapping[str, BlockFormat] = {
+    **{name: BlockFormat(each.elements, (each.size,), partial(_by_layout, each)) for name, each in LAYOUTS.items()},
     "q1_0": BlockFormat(128, (2, 16), lambda scale, codes: (_levels(_fields(codes, 1)) * 2 - 1) * _float(scale)),
     "q2_0": BlockFormat(64, (2, 16), partial(_offset, bits=2, run=1, zero=1)),
-    "q4_0": BlockFormat(32, (2, 16), partial(_offset, bits=4, run=16, zero=8)),
-    "q4_1": BlockFormat(
-        32, (2, 2, 16), lambda scale, base, codes: _offset(scale, codes, bits=4, run=16, zero=0) + _float(base)
-    ),
-    "q5_0": BlockFormat(32, (2, 4, 16), lambda scale, *codes: _levels(_five_bits(*codes), 16) * _float(scale)),
-    "q5_1": BlockFormat(
-        32, (2, 2, 4, 16), lambda scale, base, *codes: _levels(_five_bits(*codes)) * _float(scale) + _float(base)
-    ),
-    "q8_0": BlockFormat(32, (2, 32), lambda scale, codes: _signed(codes) * _float(scale)),
-    "q8_1": BlockFormat(32, (2, 2, 32), lambda scale, _, codes: _signed(codes) * _float(scale)),
-    "q2_k": BlockFormat(256, (16, 64, 2, 2), _q2_k),
-    "q3_k": BlockFormat(256, (32, 64, 8, 4, 2), _q3_k),
-    "q4_k": BlockFormat(256, (2, 2, 12, 128), _q4_k),
-    "q5_k": BlockFormat(256, (2, 2, 12, 32, 128), _q5_k),
-    "q6_k": BlockFormat(256, (128, 64, 16, 2), _q6_k),
     "q8_k": BlockFormat(256, (4, 256, 32), lambda scale, codes, _: _signed(codes) * _float(scale, FLOAT32)),
-    "iq4_nl": BlockFormat(
-        32, (2, 16), lambda scale, codes: _looked_up(_NONLINEAR_LEVELS, _fields(codes, 4, 16)) * _float(scale)
-    ),
-    "iq4_xs": BlockFormat(256, (2, 2, 4, 128), _iq4_xs),
     "tq1_0": BlockFormat(256, (32, 16, 4, 2), _tq1_0),
     "tq2_0": BlockFormat(256, (64, 2), lambda codes, scale: _offset(scale, codes, bits=2, run=32, zero=1)),
     "mxfp4": BlockFormat(
@@ -175,3 +143,25 @@ def decode_blocks(payload: Value, format: BlockFormat, shape: tuple[int, ...]) -
     layout: Shape = (math.prod(shape) // format.elements, sum(format.widths))
     builder.active().equal(payload.shape[0], symbols.product(layout), "the numbers of bytes given and needed")
     return builder.reshape(format.decode(*builder.split(builder.reshape(payload, layout), 1, format.widths)), shape)
+
+
+def decode_rows(payload: Value, format: str) -> Value:
+    """From rows of whole blocks, in one of the `LAYOUTS`."""
+    layout, (*rows, size) = LAYOUTS[format], payload.shape
+    if payload.dtype != UINT8 or size % layout.size != 0:
+        raise ModelError(f"{payload.type} is not rows of whole {format} blocks")
+    if payload.constant is not None:
+        return Value.of(layout.decode(payload.constant))
+    weights = _by_layout(layout, builder.reshape(payload, (symbols.product(rows) * (size // layout.size), layout.size)))
+    return builder.reshape(weights, (*rows, size // layout.size * layout.elements))
+
+
+def whole_blocks(x: Value, format: str) -> Value:
+    """The rows, with zeros to the end of their last block."""
+    [depth] = builder.fixed(x.shape[-1:])
+    return builder.pad(x, (0,) * x.rank, (*(0,) * (x.rank - 1), -depth % LAYOUTS[format].elements))
+
+
+def ggml_linear(x: Value, payload: Value, format: str) -> Value:
+    """As `GgmlMatMul`, but the rows may end within the last block."""
+    return builder.apply(GgmlMatMul(format), whole_blocks(x, format), payload)

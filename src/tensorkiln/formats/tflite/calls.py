@@ -13,6 +13,7 @@ import numpy as np
 
 from tensorkiln import builder
 from tensorkiln.composites.activations import relu
+from tensorkiln.composites.weights.ggml import decode_rows
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.tflite.table import TfliteImporter
 from tensorkiln.formats.tflite.tensors import Quantization, Tensor
@@ -63,10 +64,16 @@ class Call:
     activation: str
 
     def __call__(self, *operands: Value | None, **options: Any) -> list[Value]:
+        operands = tuple(map(self._decoded, range(len(operands)), operands))
         built = self.importer(*(operands if self.importer.raw else self._real(operands)), **options)
         results = [built] if isinstance(built, Value) else list(built)
         results[:1] = map(ACTIVATIONS[self.activation], results[:1])
         return results if self.importer.raw else list(map(self._stored, results, self.outputs))
+
+    def _decoded(self, position: int, x: Value | None) -> Value | None:
+        tensor = self.inputs[position] if position < len(self.inputs) and position != self.importer.packed else None
+        format = tensor.block_format(x.dtype) if x and tensor else None
+        return decode_rows(x, format) if x and format else x
 
     def _real(self, operands: Sequence[Value | None]) -> list[Value | None]:
         real = [

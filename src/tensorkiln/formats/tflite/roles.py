@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from tensorkiln.formats.tflite.ggml import GGML_TYPES
 from tensorkiln.formats.tflite.tensors import Tensor
 from tensorkiln.ops.roles import UNCLAMPED, Role, Weighted
 
@@ -24,7 +25,7 @@ _ROLES: dict[str, Role] = {
 
 
 def role_of(name: str, options: Mapping[str, Any], tensors: Iterable[Tensor | None]) -> Role | None:
-    if any(tensor and tensor.is_quantized for tensor in tensors):
+    if any(tensor and (tensor.is_quantized or tensor.type_name in GGML_TYPES) for tensor in tensors):
         return "quantized"
     role, clamp = _ROLES.get(name), _CLAMPS.get(options.get("fused_activation_function", "NONE"))
     if name == "FULLY_CONNECTED":

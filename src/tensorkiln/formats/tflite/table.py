@@ -27,6 +27,7 @@ class TfliteImporter(Importer):
     raw: bool
     updates: tuple[str | int, ...]
     ignores: tuple[str, ...]
+    packed: int | None
 
     @functools.cached_property
     def operand_names(self) -> list[str]:
@@ -43,6 +44,7 @@ def imports(
     raw: bool = False,
     updates: tuple[str | int, ...] = (),
     ignores: tuple[str, ...] = (),
+    packed: int | None = None,
 ) -> Callable[[Function], Function]:
     """Registers an importer.
 
@@ -51,12 +53,13 @@ def imports(
         raw: it takes and gives the stored integers of quantised tensors.
         updates: the variable tensors among its inputs, by name or position. Their new values follow its outputs.
         ignores: the options that do not change its result.
+        packed: the position of an input that it takes as rows of bytes, if that is in one of GGML's formats.
     """
 
     def register(function: Function) -> Function:
         for name in names:
             assert (name, custom) not in _importers, f"{name} has two importers"
-            _importers[name, custom] = TfliteImporter(function, raw, updates, ignores)
+            _importers[name, custom] = TfliteImporter(function, raw, updates, ignores, packed)
         return function
 
     return register

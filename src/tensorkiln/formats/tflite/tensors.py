@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.tflite.flatbuffer import File, numbers, text
-from tensorkiln.formats.tflite.ggml import GGML_TYPES, decode_ggml
+from tensorkiln.formats.tflite.ggml import GGML_TYPES, block_rows
 from tensorkiln.formats.tflite.sparse import densified
 from tensorkiln.ir import types
 from tensorkiln.ir.program import Port
@@ -63,6 +63,10 @@ class Tensor:
         """Indices and shapes often carry leftover parameters, so those of wide integers count only in a bias."""
         return self.quantization is not None and self.quantization.zero_point.itemsize <= 2
 
+    def block_format(self, stored: DType) -> str | None:
+        """The GGML format of its value, if that is bytes. A saved model may hold it decoded."""
+        return GGML_TYPES.get(self.type_name) if stored == UINT8 else None
+
     def port(self) -> Port:
         shape = tuple(f"{self.name}_{axis}" if size < 0 else size for axis, size in enumerate(self.signature))
         if self.quantization is None:
@@ -106,7 +110,7 @@ def _read_tensor(file: File, stored: Any, name: str) -> Tensor:
         if file.is_circle and stored.compressionType:
             raise UnsupportedError("compressed weights")
         if type_name in GGML_TYPES and len(data):
-            return replace(tensor, constant=decode_ggml(data, type_name, shape), dtype=FLOAT32)
+            return replace(tensor, constant=block_rows(data, type_name, shape), dtype=FLOAT32)
         if tensor.dtype is None:
             raise UnsupportedError(f"tensors of the type {type_name}")
         if len(data):

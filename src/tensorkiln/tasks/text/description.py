@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tensorkiln.errors import InputError, ModelError
+from tensorkiln.formats import GGUF_MAGIC
 from tensorkiln.formats.source import Source
 from tensorkiln.storage.container import Container, is_container
 from tensorkiln.tasks.text.folders import CONFIG, GENAI_CONFIG, Folder, names_folder
@@ -19,10 +20,14 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def is_language_model(name: str) -> bool:
-    """Whether it names a language model's folder, or a .kiln file that was saved from one."""
+    """Whether it names a language model's folder, a GGUF file, or a .kiln file that was saved from one."""
     if names_folder(name):
         return True
-    return is_container((source := Source(name)).data) and METADATA_KEY in saved_metadata(source)
+    return is_gguf(source := Source(name)) or (is_container(source.data) and METADATA_KEY in saved_metadata(source))
+
+
+def is_gguf(source: Source) -> bool:
+    return source.data[: len(GGUF_MAGIC)] == GGUF_MAGIC or source.name.endswith(".gguf")
 
 
 def saved_metadata(source: Source) -> dict[str, str]:
@@ -56,6 +61,8 @@ class Description:
     """For an export that leaves it open."""
     added_tokens: list[tuple[int, str, dict[str, bool]]] = field(default_factory=list)
     """The numbers, texts and flags that tokenizer_config.json lists, in order. tokenizer.json may lack some."""
+    tool_template: str | None = None
+    """The chat template for conversations with tools, if it is another."""
 
     def to_metadata(self) -> dict[str, str]:
         return {METADATA_KEY: json.dumps(asdict(self), ensure_ascii=False)}
@@ -79,10 +86,10 @@ class Description:
         with interpreting(f"the configuration in {folder.name}"):
             config = folder.json(CONFIG) | genai.get("model", {})
             template = folder.text("chat_template.jinja") or naming.get("chat_template")
-            if isinstance(template, list):
-                template = {item["name"]: item["template"] for item in template}["default"]
+            named = {item["name"]: item["template"] for item in template} if isinstance(template, list) else {}
+            template = named["default"] if named else template
             ends = generation.get("eos_token_id", config.get("eos_token_id"))
-            context = config.get("context_length") or config.get("max_position_embeddings")
+            context = config.get("context_length") or config.get("max_position_embeddings") or config.get("n_positions")
             head_size = config.get("decoder", {}).get("head_size") or config.get("head_dim")
             return Description(
                 tokenizer,
@@ -93,6 +100,7 @@ class Description:
                 context and int(context),
                 head_size and int(head_size),
                 _added_tokens(naming.get("added_tokens_decoder") or {}),
+                folder.text("additional_chat_templates/tool_use.jinja") or named.get("tool_use"),
             )
 
 
@@ -114,4 +122,5 @@ def _sampling(settings: Mapping[str, Any]) -> Sampling:
     penalty = given.get("repetition_penalty", 1.0)
     if not given.get("do_sample"):
         return Sampling(repetition_penalty=penalty)
-    return Sampling(given.get("temperature", 1.0), given.get("top_k", 50), given.get("top_p", 1.0), penalty)
+    limits = given.get("top_k", 50), given.get("top_p", 1.0)
+    return Sampling(given.get("temperature", 1.0), *limits, penalty, given.get("min_p", 0.0))

@@ -16,7 +16,7 @@ from tensorkiln.system.documents import typed
 
 CONFIG, GENAI_CONFIG = "config.json", "genai_config.json"
 _HUB_NAME = re.compile(r"(?:hf://|(?=[^/]+/[^/]+$))(\w[\w.-]*/\w[\w.-]*(?:@[^/]+)?)((?:/[^/]+)*)/?")
-_SMALL_FILES = ("*config.json", "*.index.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja")
+_SMALL_FILES = ("*config.json", "*.index.json", "tokenizer.json", "special_tokens_map.json", "*.jinja")
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def names_folder(name: str) -> bool:
     match = _HUB_NAME.fullmatch(name)
     if match and name.startswith("hf://"):
         return not match[2] or name.endswith("/")
-    return bool(match) and not name.endswith((".kiln", ".onnx", ".tflite", ".circle", ".zip"))
+    return bool(match) and not name.endswith((".kiln", ".onnx", ".tflite", ".circle", ".zip", ".gguf"))
 
 
 def open_folder(name: str) -> Folder:

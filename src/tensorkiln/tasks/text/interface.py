@@ -1,7 +1,12 @@
-"""Fits a decoder with the inputs and outputs of an ONNX export to one sequence that grows."""
+"""Fits a decoder with the inputs and outputs of an ONNX export to generating.
+
+One that was built from a checkpoint gets a paged cache, and takes the tokens of several sequences in one row. Any other
+takes one sequence that grows.
+"""
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import replace
 
@@ -9,19 +14,23 @@ import numpy as np
 
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.native.builder import NativeBuilder
-from tensorkiln.ir.graph import Value
+from tensorkiln.ir.graph import Graph, Value
 from tensorkiln.ir.program import Port, Program
 from tensorkiln.ir.symbols import LARGEST_EXTENT
-from tensorkiln.ir.types import INT64, UnknownType
+from tensorkiln.ir.types import FLOAT16, FLOAT32, INT64, DType, UnknownType
+from tensorkiln.ops.paged import PAGE
 from tensorkiln.ops.unresolved import operator_of
-from tensorkiln.tasks.text.decoder import CAPACITY, LENGTH, LOGITS, MASK, POSITIONS, TOKENS
+from tensorkiln.tasks.text import ports as names
+from tensorkiln.tasks.text.ports import CAPACITY, LENGTH, LOGITS, MASK, POSITIONS, TOKENS
 
 _PAST = re.compile(r"past_key_values(\.\d+\.(?:key|value))")
 _SHAPES: dict[str, tuple[int | str, ...]] = {TOKENS: (1, "new"), POSITIONS: (1, "new"), MASK: (1, "total")}
 
 
 def for_decoding(program: Program, head_size: int | None) -> Program:
-    """Changes the program. Its last inputs are the pasts. It gives the last position's logits, then their presents."""
+    """Changes the program. Its last inputs are the caches. It gives the logits that are wanted, and then the caches."""
+    if {names.INNER_POSITIONS, names.INNER_LENGTHS, names.INNER_MIXED} <= program.tensors.keys():
+        return _paged(program)
     graph, ports = program.graph, {port.name: port for port in program.inputs}
     inputs = dict(zip(ports, graph.inputs, strict=True))
     outputs = {port.name: value for port, value in zip(program.outputs, graph.outputs, strict=True)}
@@ -51,6 +60,59 @@ def for_decoding(program: Program, head_size: int | None) -> Program:
     if is_in_place:
         program.donations = {place: order.index(past) for place, past in enumerate(presents, 1)}
     return program
+
+
+def _paged(program: Program) -> Program:
+    """Keys and values have 16 bits where the weights have fewer."""
+    graph, tensors = program.graph, program.tensors
+    declared = dict(zip(graph.inputs, program.inputs, strict=True))
+    dtype = FLOAT16 if any(operator_of(node).role == "quantized" for node in graph) else FLOAT32
+    inputs, pools = {tensors[TOKENS]: Port(TOKENS, INT64, (1, "new"))}, dict[Value, Value]()
+
+    @functools.cache
+    def given(name: str, shape: tuple[int | str, ...] = ("new",), dtype: DType = INT64) -> Value:
+        inputs[value := graph.add_input(UnknownType(), name)] = Port(name, dtype, shape)
+        return value
+
+    for node in list(graph):
+        if (operator := operator_of(node)).name not in ("decoder_attention", "decoder_history"):
+            continue
+        build, attributes = NativeBuilder(graph, node), dict(operator.attributes)
+        build.origin, count = node.origins, 3 if operator.name == "decoder_attention" else 1
+        *_, size = shape = declared[node.inputs[count]].shape or ()
+        page: tuple[tuple[int | str, ...], DType]
+        if count == 3:
+            del attributes["heads"]
+            name, window, page = "paged_attention", attributes.get("window") or 0, ((shape[1], 2, PAGE * size), dtype)
+        else:
+            name, window, page = "paged_history", attributes["distance"] + 1, ((PAGE, size), FLOAT32)
+        pool = given(f"{names.POOL}.{window}.{len(pools)}", (f"pages.{window}", *page[0]), page[1])
+        table = given(f"{names.TABLE}.{window}", ("sequences", "pages of a sequence"))
+        operands = *node.inputs[:count], pool, table, given(names.SEQUENCES), given(POSITIONS)
+        *results, pools[pool] = build.add(name, *operands, count=2 if count == 3 else len(node.outputs), **attributes)
+        for old, new in zip(node.outputs, results, strict=False):
+            old.replace_with(new)
+    build, lengths = (
+        NativeBuilder(graph, next(iter(graph))),
+        f"{names.LENGTHS}.{program.metadata.get(names.LONG_AFTER_KEY, 0)}",
+    )
+    for inner, name in ((names.INNER_POSITIONS, POSITIONS), (names.INNER_LENGTHS, lengths)):
+        tensors[inner].replace_with(build("unsqueeze", given(name), axes=(0,)))
+    _keep_rows(graph, tensors[names.INNER_MIXED], given(names.WANTED, ("wanted",)))
+    graph.set_outputs([graph.outputs[0], *pools.values()])
+    graph.remove_dead_nodes()
+    graph.inputs[:] = sorted(inputs, key=pools.__contains__)
+    program.inputs = [inputs[value] for value in graph.inputs]
+    program.outputs = [Port(name, None, None) for name in (LOGITS, *(f"extended {pool.name}" for pool in pools))]
+    program.donations = {place: graph.inputs.index(pool) for place, pool in enumerate(pools, 1)}
+    return program
+
+
+def _keep_rows(graph: Graph, stream: Value, wanted: Value) -> None:
+    """All that follows from the stream is computed only for the wanted tokens."""
+    build, stand_in = NativeBuilder(graph, next(node for node in graph if stream in node.inputs)), Value(UnknownType())
+    stream.replace_with(stand_in)
+    stand_in.replace_with(build("gather", stream, wanted, axis=1))
 
 
 def _only_extends(past: Value, present: Value) -> bool:

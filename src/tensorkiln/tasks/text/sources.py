@@ -1,8 +1,9 @@
-"""Opens a checkpoint, an ONNX export or a .kiln file, as far as the compile cache needs: nothing is built yet."""
+"""Opens a checkpoint, a GGUF, ONNX or .kiln file, as far as the compile cache needs: nothing is built yet."""
 
 from __future__ import annotations
 
 import os
+import posixpath
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,12 +12,16 @@ from tensorkiln.formats.source import Source
 from tensorkiln.ir.program import Program
 from tensorkiln.model.reading import read_program
 from tensorkiln.storage.container import is_container
-from tensorkiln.tasks.text.architecture import read_architecture
-from tensorkiln.tasks.text.checkpoint import INDEX, WEIGHTS, Checkpoint, open_shards
-from tensorkiln.tasks.text.description import Description, interpreting, saved_metadata
+from tensorkiln.tasks.text.checkpoint import INDEX, WEIGHTS, Checkpoint, Safetensors, open_shards
+from tensorkiln.tasks.text.description import Description, interpreting, is_gguf, saved_metadata
+from tensorkiln.tasks.text.families import Family, read_family
 from tensorkiln.tasks.text.folders import CONFIG, GENAI_CONFIG, Folder, folder_around, names_folder, open_folder
+from tensorkiln.tasks.text.gguf.checkpoint import GgufCheckpoint
+from tensorkiln.tasks.text.gguf.file import GgufFile
+from tensorkiln.tasks.text.gguf.settings import read_config
+from tensorkiln.tasks.text.gguf.tokenizer import read_description
 
-_BITS = {"f32": None, "int8": 8, "int4": 4}
+WEIGHT_FORMATS = {"f32": None, "int8": "q8_0", "int4": "iq4_nl"}
 
 
 @dataclass(frozen=True)
@@ -35,11 +40,11 @@ class Opened:
 
 
 def open_model(name: str, weights: str | None) -> Opened:
-    if weights not in (None, *_BITS):
-        raise UnsupportedError(f"weights={weights!r}: it must be one of {', '.join(map(repr, _BITS))}")
+    if weights not in (None, *WEIGHT_FORMATS):
+        raise UnsupportedError(f"weights={weights!r}: it must be one of {', '.join(map(repr, WEIGHT_FORMATS))}")
     if not names_folder(name):
         if os.path.isdir(name):
-            raise ModelError(f"{name} is not a language model's folder: it has neither {CONFIG} nor {GENAI_CONFIG}")
+            raise _no_model(name)
         return _open_file(name, None, weights)
     folder = open_folder(name)
     if folder.has(GENAI_CONFIG):
@@ -47,18 +52,30 @@ def open_model(name: str, weights: str | None) -> Opened:
             file = folder.location(folder.json(GENAI_CONFIG)["model"]["decoder"]["filename"])
         return _open_file(file, folder, weights)
     if not folder.has(CONFIG):
-        raise ModelError(f"{name} is not a language model: it has neither {CONFIG} nor {GENAI_CONFIG}")
+        raise _no_model(folder.name)
     if not folder.has(WEIGHTS) and not folder.has(INDEX) and folder.has("model.onnx"):
         return _open_file(folder.location("model.onnx"), folder, weights)
-    return _open_checkpoint(folder, _BITS[weights or "f32"])
+    return _open_checkpoint(folder, WEIGHT_FORMATS[weights or "f32"])
+
+
+def _no_model(name: str) -> ModelError:
+    advice = f"A GGUF file is named in full, as in {posixpath.join(name, 'FILE.gguf')}"
+    return ModelError(f"{name} is not a language model's folder: it has neither {CONFIG} nor {GENAI_CONFIG}. {advice}")
+
+
+def _keep_weights(name: str, weights: str | None) -> None:
+    if weights is not None:
+        raise UnsupportedError(
+            f"weights={weights!r} applies to float checkpoints: {name} keeps the weights that it has"
+        )
 
 
 def _open_file(name: str, folder: Folder | None, weights: str | None) -> Opened:
-    if weights is not None:
-        raise UnsupportedError(f"weights={weights!r} applies to checkpoints: {name} keeps the weights that it has")
-    if name.endswith((".safetensors", ".gguf", ".json")):
-        raise UnsupportedError(f"{name} is not a .kiln or ONNX file: name a checkpoint by its folder")
-    source = Source(name)
+    if name.endswith((".safetensors", ".json")):
+        raise UnsupportedError(f"{name} is not a GGUF, .kiln or ONNX file: name a checkpoint by its folder")
+    if is_gguf(source := Source(name)):
+        return _open_gguf(GgufFile(source), weights)
+    _keep_weights(name, weights)
     if is_container(source.data):
         description = Description.from_metadata(saved_metadata(source), name)
     else:
@@ -66,15 +83,32 @@ def _open_file(name: str, folder: Folder | None, weights: str | None) -> Opened:
     return Opened(description, lambda: read_program(source), [source])
 
 
-def _open_checkpoint(folder: Folder, bits: int | None) -> Opened:
-    config = folder.json(CONFIG)
-    with interpreting(folder.location(CONFIG)):
-        architecture = read_architecture(config)
-    description, shards = Description.from_folder(folder), open_shards(folder)
+def _open_gguf(file: GgufFile, weights: str | None) -> Opened:
+    with interpreting(name := file.name):
+        family, description = read_family(read_config(file)), read_description(file.metadata)
+    sources, tensors, format = file.sources, file.tensors, WEIGHT_FORMATS[weights or "f32"]
+    if any([tensor.stored().format for tensor in tensors.values()]):  # noqa: C419  each is checked
+        _keep_weights(name, weights)
+    sources[0].release_pages()
 
     def read() -> Program:
-        from tensorkiln.tasks.text.llama import build_program  # imports the compiler
+        return _build(name, family, GgufCheckpoint(sources, tensors, family.gguf_names), format)
 
-        return build_program(architecture, Checkpoint(shards), bits)
+    return Opened(description, read, sources, format)
 
-    return Opened(description, read, shards, (config, bits))
+
+def _open_checkpoint(folder: Folder, format: str | None) -> Opened:
+    config, name = folder.json(CONFIG), folder.location(CONFIG)
+    with interpreting(name):
+        family = read_family(config)
+    description, shards = Description.from_folder(folder), open_shards(folder)
+    return Opened(
+        description, lambda: _build(name, family, Safetensors(shards, family.prefix), format), shards, (config, format)
+    )
+
+
+def _build(name: str, family: Family, checkpoint: Checkpoint, format: str | None) -> Program:
+    from tensorkiln.tasks.text.blocks import build_program  # imports the compiler
+
+    with interpreting(name):
+        return build_program(family, checkpoint, format)

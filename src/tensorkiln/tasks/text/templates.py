@@ -6,7 +6,7 @@ import functools
 import json
 import time
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
@@ -42,10 +42,11 @@ class ChatTemplate:
         except (jinja2.TemplateError, TypeError) as error:
             raise ModelError(f"the model's chat template is malformed: {error}") from None
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         """Up to where the assistant's reply begins."""
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+            return self._template.render(defaults | {**variables, "messages": messages})
         except InputError:
             raise
         except Exception as error:  # a template is a program

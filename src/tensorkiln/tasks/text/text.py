@@ -1,4 +1,4 @@
-"""From prompts to tokens, and from tokens to text."""
+"""From prompts to tokens, and from tokens to their bytes and text."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tokenizers import AddedToken, Tokenizer, decoders
 
@@ -15,9 +15,11 @@ from tensorkiln.tasks.text import ContextError
 from tensorkiln.tasks.text.description import Description
 from tensorkiln.tasks.text.templates import ChatTemplate
 
-Messages: TypeAlias = Sequence[Mapping[str, str]]
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Tokens: TypeAlias = tuple[int, ...]
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+_HIDDEN_BYTES = dict(enumerate([*range(33), *range(127, 161), 173], 256))
+"""A byte-level vocabulary writes the bytes that are no visible characters as these."""
 _MOST_REMEMBERED_PIECES = 1 << 14
 _FEW_CHARACTERS = 8  # for each token of the context; up to there, finding the longest token would cost more
 
@@ -34,15 +36,35 @@ class Vocabulary:
         self.stop_tokens = frozenset([*description.stop_tokens, *([] if end is None else [end])])
         self._decode = functools.lru_cache(_MOST_REMEMBERED_PIECES)(self._tokenizer.decode)
 
-    def stream(self, preceding: Sequence[int], stops: Sequence[str]) -> TextStream:
+    @functools.cached_property
+    def size(self) -> int:
+        return int(self._tokenizer.get_vocab_size())
+
+    def token_named(self, text: str) -> int | None:
+        token: int | None = self._tokenizer.token_to_id(text)
+        return token
+
+    def stream(self, preceding: Sequence[int], markers: Sequence[str] = ()) -> TextStream:
+        """Special tokens give no text, but for the `markers`."""
         is_plain = isinstance(self._tokenizer.decoder, decoders.ByteLevel)
-        return TextStream(self._decode, None if is_plain else preceding, stops)
+        visible = {self.special_tokens[text]: text for text in markers if text in self.special_tokens}
+        return TextStream(self._decode, None if is_plain else preceding, visible)
 
     @functools.cached_property
-    def _template(self) -> ChatTemplate:
-        if not self._description.chat_template:
-            raise InputError("the model has no chat template: it can continue a prompt, but not hold a conversation")
-        return ChatTemplate(self._description.chat_template, self._description.special_tokens)
+    def token_bytes(self) -> list[bytes]:
+        """What each stands for within a text."""
+        numbers = self._tokenizer.get_vocab(with_added_tokens=False)
+        added = {number: token.content.encode() for number, token in self._tokenizer.get_added_tokens_decoder().items()}
+        decode = _from_byte_level if "ByteLevel" in repr(self._tokenizer.decoder) else _from_piece
+        found = {number: decode(text) for text, number in numbers.items()} | added
+        return [found.get(number, b"") for number in range(max(found, default=-1) + 1)]
+
+    def decode_all(self, tokens: Sequence[int]) -> str:
+        """With the special tokens."""
+        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=False))
+
+    def encode_part(self, text: str) -> list[int]:
+        return _encode(self._tokenizer, text)
 
     def _alias(self, special: str) -> str:
         return f"<{self._alias_mark}{self.special_tokens[special]}>"
@@ -73,18 +95,26 @@ class Vocabulary:
         self._check_length(text)
         return _encode(self._tokenizer, text, is_whole=True)
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(
+        self, template: ChatTemplate, messages: Messages, variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
         """The name of a special token in a message stays text, so that a message cannot end itself and forge others."""
-        _check_messages(messages)
         mark = secrets.token_hex(8)
 
-        def disguised(text: str) -> str:
-            return self._special.sub(lambda match: f"{mark}{match[0].encode().hex()}-", text)
+        def disguised(item: Any) -> Any:
+            if isinstance(item, str):
+                return self._special.sub(lambda match: f"{mark}{match[0].encode().hex()}-", item)
+            if isinstance(item, Mapping):
+                return {disguised(key): disguised(each) for key, each in item.items()}
+            return list(map(disguised, item)) if isinstance(item, list | tuple) else item
 
         def restored(text: str) -> str:
             return re.sub(rf"{mark}(\w+)-", lambda match: bytes.fromhex(match[1]).decode(), text)
 
-        text = self._template.render([{key: disguised(text) for key, text in item.items()} for item in messages])
+        try:
+            text = template.render(disguised(messages), disguised(variables or {}))
+        except RecursionError:
+            raise InputError("the messages, the tools or the template's variables are nested too deeply") from None
         self._check_length(restored(text))
         if mark not in text:
             return _encode(self._tokenizer, text)
@@ -133,47 +163,39 @@ def _encode(tokenizer: Tokenizer, text: str, *, is_whole: bool = False) -> list[
     return list(tokenizer.encode(text, add_special_tokens=is_whole).ids)
 
 
-def _check_messages(messages: Messages) -> None:
-    if not isinstance(messages, Sequence) or not messages:
-        raise InputError(f"a prompt is a string or a list of at least one message, not {messages!r:.80}")
-    for place, message in enumerate(messages):
-        is_complete = isinstance(message, Mapping) and {"role", "content"} <= message.keys()
-        if not is_complete or not all(isinstance(text, str) for text in message.values()):
-            raise InputError(f"message {place} must have a 'role' and a 'content', and only strings: {message!r:.80}")
+def _from_byte_level(text: str) -> bytes:
+    return text.translate(_HIDDEN_BYTES).encode("latin-1", "replace")
+
+
+def _from_piece(text: str) -> bytes:
+    if re.fullmatch("<0x[0-9A-F]{2}>", text):
+        return bytes.fromhex(text[3:5])
+    return text.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
 
 class TextStream:
-    """Turns tokens into text as they come. It holds back half a character, and whatever may become a stop string."""
+    """Turns tokens into text as they come. It holds back half a character."""
 
-    def __init__(self, decode: Callable[[Tokens], str], preceding: Sequence[int] | None, stops: Sequence[str]) -> None:
+    def __init__(
+        self, decode: Callable[[Tokens], str], preceding: Sequence[int] | None, visible: Mapping[int, str]
+    ) -> None:
         """`preceding` is None unless a token's text depends on those before it, as where the first loses its space."""
-        self._decode, self._stops, self._looks_back = decode, stops, preceding is not None
+        self._decode, self._visible, self._looks_back = decode, visible, preceding is not None
         self._given: Tokens = tuple(preceding or ())
         self._waiting: Tokens = ()
-        self._held = ""
-        self.is_stopped = False
 
     def add(self, token: int) -> str:
+        if token in self._visible:
+            return self._visible[token]
         self._waiting += (token,)
         if not (fresh := self._fresh()) or fresh.endswith(_REPLACEMENT):
             return ""
         self._given, self._waiting = self._waiting if self._looks_back else (), ()
-        return self._release(fresh) if self._stops else fresh
+        return fresh
 
     def finish(self) -> str:
         """What was held back. A character that was cut off is left out."""
-        return "" if self.is_stopped else self._release(self._fresh().rstrip(_REPLACEMENT)) + self._held
+        return self._fresh().rstrip(_REPLACEMENT) if self._waiting else ""
 
     def _fresh(self) -> str:
         return self._decode(self._given + self._waiting)[len(self._decode(self._given)) :]
-
-    def _release(self, fresh: str) -> str:
-        text = self._held + fresh
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.is_stopped, self._held = True, ""
-            return text[: min(starts)]
-        end = next(
-            end for end in range(len(text) + 1) if any(stop.startswith(text[end:]) for stop in self._stops or [""])
-        )
-        self._held = text[end:]
-        return text[:end]

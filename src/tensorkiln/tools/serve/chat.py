@@ -1,10 +1,11 @@
-"""The routes of OpenAI's interface for chat."""
+"""The routes of OpenAI's interface for language models."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -14,8 +15,10 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from tensorkiln.errors import Error
+from tensorkiln.tools.serve.admission import Admission
 from tensorkiln.tools.serve.bodies import read_body
-from tensorkiln.tools.serve.chat_messages import ChatRequest, Completion, read_chat_request
+from tensorkiln.tools.serve.chat_answers import Answer, ChatAnswer, TextAnswer
+from tensorkiln.tools.serve.chat_messages import Asked, read_chat_request, read_completion_request
 from tensorkiln.tools.serve.long_json import LONG_BYTES
 from tensorkiln.tools.serve.offloading import READER
 from tensorkiln.tools.serve.replier import Replier
@@ -44,7 +47,14 @@ def chat_routes(service: Service, repliers: Sequence[Replier]) -> list[Route]:
 
     routes = [Route("/v1/models", models), Route("/v1/models/{name:path}", model)]
     if repliers:
-        routes.append(Route("/v1/chat/completions", _Completions(service, named), methods=["POST"]))
+        admission = service.admission("+".join(named))  # the models share it, as only a request's body names its model
+        for path, read, kind in (
+            ("/v1/chat/completions", read_chat_request, ChatAnswer),
+            ("/v1/completions", read_completion_request, TextAnswer),
+        ):
+            routes.append(
+                Route(path, _Completions(named, admission, service.most_body_bytes, read, kind), methods=["POST"])
+            )
     return routes
 
 
@@ -55,44 +65,45 @@ def _find(repliers: dict[str, Replier], name: str | None) -> Replier:
     return repliers[name]
 
 
+@dataclass(frozen=True)
 class _Completions:
-    def __init__(self, service: Service, repliers: dict[str, Replier]) -> None:
-        """The models share one queue, as only a request's body names its model."""
-        self._repliers, self._most_body_bytes = repliers, service.most_body_bytes
-        self._admission = service.admission("+".join(repliers))
+    repliers: dict[str, Replier]
+    admission: Admission
+    most_body_bytes: int
+    read: Callable[[bytearray], Asked]
+    kind: type[Answer]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        ticket = self._admission.admit(request)
-        body = await read_body(request, self._most_body_bytes, ticket)
-        asked = await READER.run(lambda: read_chat_request(body), is_long=len(body) > LONG_BYTES)
+        ticket = self.admission.admit(request)
+        body = await read_body(request, self.most_body_bytes, ticket)
+        asked = await READER.run(lambda: self.read(body), is_long=len(body) > LONG_BYTES)
         body = bytearray()
-        [first, *others] = self._repliers.values()
-        await _answer(_find(self._repliers, asked.model) if others else first, asked, request, send)
+        [first, *others] = self.repliers.values()
+        await _answer(_find(self.repliers, asked.model) if others else first, asked, self.kind, request, send)
 
 
-async def _answer(replier: Replier, asked: ChatRequest, request: Request, send: Send) -> None:
-    reply = await replier.accept(asked)
-    completion = Completion(replier.name, reply)
+async def _answer(replier: Replier, asked: Asked, kind: type[Answer], request: Request, send: Send) -> None:
+    replies = await replier.accept(asked)
+    answer = kind(replier.name, replier.model, asked, replies)
 
     async def send_events(*documents: object, ending: bytes = b"") -> None:
-        body = b"".join(b"data: %b\n\n" % to_json(document) for document in documents) + ending
-        await send({"type": "http.response.body", "body": body, "more_body": not ending})
+        if body := b"".join(b"data: %b\n\n" % to_json(document) for document in documents) + ending:
+            await send({"type": "http.response.body", "body": body, "more_body": not ending})
 
     if asked.streams:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await send_events(completion.chunk(role="assistant", content=""))
+        await send_events(*answer.first_chunks())
     try:
-        async with aclosing(replier.compute(reply, streams=asked.streams)) as pieces:
-            async for piece in pieces:
-                await send_events(completion.chunk(content=piece))
+        async with aclosing(replier.compute(replies, streams=asked.streams)) as passes:
+            async for steps in passes:
+                await send_events(*(chunk for index, step in steps for chunk in answer.chunks(index, step)))
     except Error as error:  # the request was accepted, so the fault is the model's or the machine's
         if not asked.streams:
             raise HTTPException(500, public_message(error)) from None
         await send_events(openai_error(500, public_message(error)), ending=b"\n")
         return
     if asked.streams:
-        chunks = completion.last_chunks(with_usage=bool(asked.stream_options.get("include_usage")))
-        await send_events(*chunks, ending=b"data: [DONE]\n\n")
+        await send_events(*answer.last_chunks(), ending=b"data: [DONE]\n\n")
     else:
-        await json_response(completion.whole())(request.scope, request.receive, send)
+        await json_response(answer.whole())(request.scope, request.receive, send)

@@ -1,34 +1,39 @@
-"""The requests and answers of OpenAI's chat completions."""
+"""The requests of OpenAI's completions and chat completions."""
 
 from __future__ import annotations
 
-import secrets
-import time
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 
 from tensorkiln.errors import InputError
+from tensorkiln.system.documents import without_nulls
 from tensorkiln.tools.serve.long_json import parse_object, read_as
 
-if TYPE_CHECKING:
-    from tensorkiln.tasks.text.model import Reply
-
-_PASSED_ON = ("max_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed", "stop")
+_MOST_CHOICES, _COMPLETION_TOKENS = 128, 16
+_SAMPLING = """
+    max_tokens temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty logit_bias seed stop
+    response_format
+"""
+_CHAT = "top_logprobs tools tool_choice chat_template_kwargs"
+_OFF = """
+    functions function_call audio web_search_options suffix documents chat_template continue_final_message
+    use_beam_search min_tokens ignore_eos stop_token_ids include_stop_str_in_output bad_words allowed_token_ids
+    truncate_prompt_tokens prompt_logprobs structured_outputs guided_json guided_regex guided_choice guided_grammar
+    grammar json_schema mirostat dry_multiplier xtc_probability dynatemp_range samplers lora top_a
+"""
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    "n": (1,),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "logit_bias": ({},),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "tools": ([],),
-    "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
+    **dict.fromkeys(_OFF.split(), (False, "", [], {}, "none")),
+    **dict.fromkeys(("best_of", "typical_p", "length_penalty", "repeat_penalty", "tfs_z"), (1,)),
+    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
     "modalities": (["text"],),
+    "verbosity": ("medium",),
+    "reasoning_effort": ("none", "medium"),
+    "n_predict": (-1,),
 }
-"""What would change the answer and is not built, with the values that ask for nothing. Other fields are ignored."""
+"""What would change the answer and is not built, with the values that ask for nothing. These are OpenAI's fields, and
+those of other servers. The rest are ignored."""
 
 
 class _Part(Struct):
@@ -37,67 +42,87 @@ class _Part(Struct):
 
 
 class _Message(Struct):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_Part]
-    tool_calls: Annotated[tuple[Any, ...], Meta(max_length=0)] = ()
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_Part] | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
 
-    def plain(self) -> dict[str, str]:
-        text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        return {"role": "system" if self.role == "developer" else self.role, "content": text}
+    def plain(self) -> dict[str, Any]:
+        text = "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
+        fields = {name: getattr(self, name) for name in self.__struct_fields__}
+        return fields | {"role": "system" if self.role == "developer" else self.role, "content": text}
 
 
-class ChatRequest(Struct):
-    conversation: Annotated[list[_Message], Meta(min_length=1)] = field(name="messages")
+class _Common(Struct, kw_only=True):
+    model: str | None = None
+    n: Annotated[int, Meta(ge=1, le=_MOST_CHOICES)] = 1
+    stream: bool = False
+    stream_options: dict[str, Any] = {}
+
+
+class _Chat(_Common, kw_only=True):
+    messages: Annotated[list[_Message], Meta(min_length=1)]
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    logprobs: bool = False
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    echo: bool = False
+
+
+class _Completion(_Common, kw_only=True):
+    prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+    logprobs: int | None = None
+    echo: bool = False
+
+
+@dataclass(frozen=True)
+class Asked:
+    model: str | None
+    prompts: list[Any]
     options: dict[str, Any]
     """For `LanguageModel.generate`, which checks them."""
-    model: str | None = None
-    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
-    streams: bool = field(name="stream", default=False)
-    stream_options: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def messages(self) -> list[dict[str, str]]:
-        return [message.plain() for message in self.conversation]
+    streams: bool
+    streams_usage: bool
+    echoes: bool = False
 
 
-def read_chat_request(body: bytearray) -> ChatRequest:
-    fields = parse_object(body, len(body))
+def _fields(body: bytearray) -> dict[str, Any]:
+    """A null within a schema is a value like any other."""
+    fields = without_nulls(parse_object(body, len(body), keeps_nulls=True))
     for name, neutral in _NEUTRAL.items():
         if name in fields and fields[name] not in neutral:
-            raise InputError(f"{name} is {fields[name]!r:.80}: only {' or '.join(map(repr, neutral))} is supported")
-    fields["max_tokens"] = fields.get("max_completion_tokens", fields.get("max_tokens"))
-    return read_as(ChatRequest, fields | {"options": {name: fields[name] for name in _PASSED_ON if name in fields}})
+            raise InputError(f"{name} is {fields[name]!r:.80}, which is not supported")
+    return fields
 
 
-class Completion:
-    """Writes the answer to one request, whole or in chunks."""
+def _asked(request: _Common, prompts: list[Any], options: dict[str, Any], *, echoes: bool = False) -> Asked:
+    if len(prompts) * request.n > _MOST_CHOICES:
+        raise InputError(f"the request asks for {len(prompts) * request.n} choices, where {_MOST_CHOICES} is the most")
+    streams_usage = bool(request.stream_options.get("include_usage"))
+    return Asked(request.model, prompts, options | {"n": request.n}, request.stream, streams_usage, echoes)
 
-    def __init__(self, model: str, reply: Reply) -> None:
-        self._reply = reply
-        self._heading = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
 
-    def whole(self) -> dict[str, Any]:
-        choice = self._choice(self._finish_reason(), message={"role": "assistant", "content": self._reply.text})
-        return {**self._heading, "object": "chat.completion", "choices": [choice], "usage": self._usage()}
+def read_chat_request(body: bytearray) -> Asked:
+    request = read_as(_Chat, fields := _fields(body))
+    options = {name: fields[name] for name in f"{_SAMPLING} {_CHAT}".split() if name in fields}
+    options |= {"logprobs": request.logprobs, "parallel_tool_calls": request.parallel_tool_calls}
+    if request.echo:
+        raise InputError("echo is True, which only /v1/completions supports")
+    if request.max_completion_tokens:
+        options["max_tokens"] = request.max_completion_tokens
+    if request.reasoning_effort == "none":
+        options["chat_template_kwargs"] = {"enable_thinking": False} | request.chat_template_kwargs
+    return _asked(request, [[message.plain() for message in request.messages]], options)
 
-    def chunk(self, **delta: str) -> dict[str, Any]:
-        return self._chunk([self._choice(None, delta=delta)])
 
-    def last_chunks(self, *, with_usage: bool) -> list[dict[str, Any]]:
-        last = self._chunk([self._choice(self._finish_reason(), delta={})])
-        return [last, self._chunk([]) | {"usage": self._usage()}] if with_usage else [last]
-
-    def _chunk(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        return {**self._heading, "object": "chat.completion.chunk", "choices": choices}
-
-    @staticmethod
-    def _choice(finish_reason: str | None, **content: dict[str, str]) -> dict[str, Any]:
-        return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
-
-    def _finish_reason(self) -> str:
-        return "stop" if self._reply.finish_reason == "stop" else "length"
-
-    def _usage(self) -> dict[str, Any]:
-        read, written = self._reply.prompt_tokens, len(self._reply.tokens)
-        counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-        return {**counts, "prompt_tokens_details": {"cached_tokens": self._reply.cached_tokens}}
+def read_completion_request(body: bytearray) -> Asked:
+    request = read_as(_Completion, fields := _fields(body))
+    names = f"{_SAMPLING} tools chat_template_kwargs".split()
+    options = {"max_tokens": _COMPLETION_TOKENS, "raw": True} | {name: fields[name] for name in names if name in fields}
+    if request.logprobs is not None:
+        options |= {"logprobs": True, "top_logprobs": request.logprobs, "prompt_logprobs": request.echo}
+    is_one = isinstance(request.prompt, str) or isinstance(request.prompt[0], int)
+    return _asked(request, [request.prompt] if is_one else list(request.prompt), options, echoes=request.echo)

@@ -59,8 +59,10 @@ class LongList:
             yield elements
 
 
-def parse_object(text: bytearray, length: int, *, has_tensors: bool = False) -> dict[str, Any]:
-    """Of the first `length` bytes. A field that is null counts as absent."""
+def parse_object(
+    text: bytearray, length: int, *, has_tensors: bool = False, keeps_nulls: bool = False
+) -> dict[str, Any]:
+    """Of the first `length` bytes. Unless it `keeps_nulls`, a field that is null counts as absent."""
     mark, kept, start = secrets.token_hex(8) if length > LONG_BYTES else "", [], 0
     lists: dict[str, LongList] = {}
     for cuts in _long_lists(text, length) if has_tensors and mark else ():
@@ -77,7 +79,7 @@ def parse_object(text: bytearray, length: int, *, has_tensors: bool = False) -> 
     def with_lists(fields: dict[str, Any]) -> dict[str, Any]:
         if isinstance(key := fields.get("data"), str) and key in lists:
             fields["data"] = [lists[key]]
-        return without_nulls(fields)
+        return fields if keeps_nulls else without_nulls(fields)
 
     return read_as(dict[str, Any], _parse(rest, object_hook=with_lists))
 

@@ -19,7 +19,7 @@ from tensorkiln.tools.serve.admission import MODEL_KEY, TICKET_KEY, Admission, M
 from tensorkiln.tools.serve.connections import connection_of
 from tensorkiln.tools.serve.metrics import Metrics
 
-_HEALTH_PATHS = {"/v2/health/live": "live", "/v2/health/ready": "ready"}
+_HEALTH_PATHS = {"/health": "ready", "/v2/health/live": "live", "/v2/health/ready": "ready"}
 """They need no token, as probes have none."""
 _STATUS_KEY = "tensorkiln.status"
 

@@ -73,19 +73,26 @@ class Dot:
                 factors = (vectors.part(columns, step), element)
                 total = total + vectors.intrinsic("aarch64.neon.smull.v4i32", INT32, *factors)
             return total
-        if self.right == UINT8:  # x86 takes the unsigned bytes first
-            left, right = right, left
         if self.instruction == "pmaddubsw":
-            halves, quarters = vectors.with_lanes(2 * vectors.lanes), vectors.with_lanes(4 * vectors.lanes)
-            sums = halves.intrinsic(
-                _BYTE_PRODUCTS[vectors.lanes], INT16, *(quarters.bitcast(x, INT8) for x in (left, right))
-            )
-            return total + vectors.intrinsic(_PAIR_PRODUCTS[vectors.lanes], INT32, sums, halves.constant(1, INT16))
+            return total + sum_pairs(vectors.bitcast(self._byte_products(left, right), INT32), total.like(0x10001))
         if self.instruction:
-            return vectors.intrinsic(f"x86.avx512.{self.instruction}.{32 * vectors.lanes}", INT32, total, left, right)
-        halves = vectors.with_lanes(2 * vectors.lanes)
-        pairs = (halves.bitcast(left, INT16), halves.bitcast(right, INT16))
-        return total + vectors.intrinsic(_PAIR_PRODUCTS[vectors.lanes], INT32, *pairs)
+            name = f"x86.avx512.{self.instruction}.{32 * vectors.lanes}"
+            return vectors.intrinsic(name, INT32, total, *self._unsigned_first(left, right))
+        return total + sum_pairs(left, right)
+
+    def accumulate_halves(self, total: Number, left: Number, right: Number) -> Number:
+        """For `pmaddubsw`: each half of a word sums its own two products, and wraps."""
+        products = self._byte_products(left, right)
+        return total.machine.bitcast(products.machine.bitcast(total, INT16) + products, INT32)
+
+    def _unsigned_first(self, left: Number, right: Number) -> tuple[Number, Number]:
+        return (right, left) if self.right == UINT8 else (left, right)
+
+    def _byte_products(self, left: Number, right: Number) -> Number:
+        vectors = left.machine
+        assert isinstance(vectors, Vectors)
+        operands = (vectors.with_lanes(4 * vectors.lanes).bitcast(x, INT8) for x in self._unsigned_first(left, right))
+        return vectors.with_lanes(2 * vectors.lanes).intrinsic(_BYTE_PRODUCTS[vectors.lanes], INT16, *operands)
 
     def words(self, matrices: Array, run: int) -> Array:
         """[..., depth, columns] with `group` steps of the depth to a word, each `run` padded with zeros."""
@@ -101,6 +108,19 @@ class Dot:
         return np.ascontiguousarray(groups.swapaxes(-1, -2)).view(self.word)[..., 0]
 
 
+def sum_pairs(left: Number, right: Number) -> Number:
+    """Of the products of the words' signed halves."""
+    vectors = left.machine
+    assert isinstance(vectors, Vectors)
+    halves = vectors.with_lanes(2 * vectors.lanes)
+    pairs = [halves.bitcast(x, INT16) for x in (left, right)]
+    if vectors.target.architecture == "x86_64":
+        return vectors.intrinsic(_PAIR_PRODUCTS[vectors.lanes], INT32, *pairs)
+    products = pairs[0].to(INT32) * pairs[1].to(INT32)
+    even, odd = (vectors.shuffle(products, products, range(first, halves.lanes, 2)) for first in (0, 1))
+    return even + odd
+
+
 BYTE_PAIRS = Dot(UINT8, INT8, "pmaddubsw")
 
 
@@ -114,15 +134,17 @@ def integer_dot(target: Target, left: DType, right: DType) -> Dot | None:
         return Dot(INT8, INT8, "smmla" if "i8mm" in target.features else "sdot")
     if target.architecture == "aarch64":
         return Dot(INT16, INT16, "smlal") if left.itemsize == 1 else None
-    if not target.has_vnni:
-        return Dot(INT16, INT16, None)
-    return Dot(UINT8, INT8, "vpdpbusd") if (left, right) == (UINT8, INT8) else Dot(INT16, INT16, "vpdpwssd")
+    return Dot(UINT8, INT8, "vpdpbusd") if target.has_vnni and (left, right) == (UINT8, INT8) else pair_dot(target)
 
 
-def block_dot(target: Target, bits: int) -> Dot | None:
+def pair_dot(target: Target) -> Dot:
+    return Dot(INT16, INT16, "vpdpwssd" if target.has_vnni else None)
+
+
+def block_dot(target: Target, bits: int) -> Dot:
     """For signed bytes times unsigned codes of so many bits. `sdot` needs the codes to fit signed bytes."""
-    if target.architecture == "aarch64":
-        return Dot(INT8, INT8, "sdot") if target.has_signed_dot else None
+    if target.has_signed_dot:
+        return Dot(INT8, INT8, "sdot")
     if target.has_vnni:
         return Dot(INT8, UINT8, "vpdpbusd")
-    return Dot(INT8, UINT8, "pmaddubsw") if bits < 8 and "avx2" in target.features else Dot(INT16, INT16, None)
+    return Dot(INT8, UINT8, "pmaddubsw") if bits < 8 and "avx2" in target.features else pair_dot(target)

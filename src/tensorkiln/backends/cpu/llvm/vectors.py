@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
@@ -181,6 +182,21 @@ class Vectors(Machine):
             chosen = (indices < 128).select(low, high)
             return self.shuffle(chosen, chosen, range(self.lanes))
         return self.gather(self.code.table(table.astype(INT32)), index.to(INT32)).to(table.dtype)
+
+    def look_up_nibbles(self, table: Sequence[int], words: Number) -> Number:
+        """Replaces each byte, which is below 16, by one of a table."""
+        octets = self.with_lanes(4 * self.lanes)
+        indices, tables = octets.bitcast(words, UINT8), octets.constants([*table] * (octets.lanes // 16), UINT8)
+        if self.target.architecture == "aarch64":
+            found = octets.intrinsic("aarch64.neon.tbl1.v16i8", UINT8, tables, indices)
+        elif "avx2" in self.target.features:
+            name = "x86.avx2.pshuf.b" if self.lanes == 8 else "x86.avx512.pshuf.b.512"
+            found = octets.intrinsic(name, UINT8, tables, indices)
+        else:
+            found = functools.reduce(
+                operator.or_, (indices.equals(at).select(indices.like(entry), 0) for at, entry in enumerate(table))
+            )
+        return self.bitcast(found, words.dtype)
 
     def from_float16(self, bits: Number) -> Number | None:
         if self.target.architecture == "x86_64" and "f16c" not in self.target.features:

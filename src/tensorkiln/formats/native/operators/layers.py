@@ -1,7 +1,7 @@
-"""Products, convolutions, pools, tables and attention. Channels follow the batch, as in PyTorch."""
+"""Products, convolutions, pools and tables. Channels follow the batch, as in PyTorch."""
 
 from tensorkiln import builder
-from tensorkiln.composites import cached_attention, windows
+from tensorkiln.composites import windows
 from tensorkiln.composites.einsum import einsum as contract
 from tensorkiln.composites.weights import packed
 from tensorkiln.formats.native.table import entry
@@ -66,25 +66,3 @@ def average_pool(x: Value, *, taps: Sizes, strides: Sizes, padding: Sizes) -> Va
     """The padding does not count."""
     window = _window(taps, strides, (1,) * len(taps), padding)
     return builder.channels_first(windows.average_pool(builder.channels_last(x), window))
-
-
-@entry(role="extends cache")
-def decoder_attention(
-    query: Value,
-    key: Value | None,
-    value: Value | None,
-    past_key: Value,
-    past_value: Value,
-    last_positions: Value,
-    total_length: Value,
-    cosines: Value | None = None,
-    sines: Value | None = None,
-    *,
-    heads: int,
-    key_heads: int,
-    window: int | None = None,
-) -> list[Value]:
-    """As `cached_attention.attend`."""
-    cache = cached_attention.Cache(past_key, past_value, last_positions, builder.size(total_length))
-    rotation = cached_attention.Rotation(cosines, sines) if cosines and sines else None
-    return cached_attention.attend(query, key, value, cache, heads, key_heads, rotation=rotation, window=window)

@@ -1,15 +1,18 @@
-"""Operators on integer codes. Blocks are as `weight_blocks.quantize_rows` gives them."""
+"""Operators on integer codes. Blocks are as `rounding.quantize_rows` gives them."""
 
 from typing import Literal
 
 from tensorkiln import builder
 from tensorkiln.composites import quantization
-from tensorkiln.composites.weights import packed
+from tensorkiln.composites.weights import ggml, packed
 from tensorkiln.formats.native.table import entry
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.types import FLOAT32, UINT8, named_dtype
 
 Bits = Literal[4, 8]
+Ggml = Literal[
+    "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q8_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"
+]
 
 
 @entry(role="quantized")
@@ -61,3 +64,15 @@ def block_gather(codes: Value, scales: Value, indices: Value, *, bits: Bits, ext
     zeros = builder.tensor([2 ** (bits - 1)], FLOAT32)
     rows = packed.decoded(builder.gather(codes, indices), builder.gather(scales, indices), zeros, bits)
     return builder.narrow(rows, -1, 0, extent)
+
+
+@entry(role="quantized")
+def ggml_linear(x: Value, payload: Value, *, format: Ggml) -> Value:
+    """As `linear`, with a row of whole blocks for each output. The data is rounded to bytes, in the same blocks."""
+    return ggml.ggml_linear(x, payload, format)
+
+
+@entry(role="quantized")
+def ggml_gather(payload: Value, indices: Value, *, format: Ggml, extent: int) -> Value:
+    """As `block_gather`."""
+    return builder.narrow(ggml.decode_rows(builder.gather(payload, indices), format), -1, 0, extent)

@@ -14,6 +14,7 @@ from tensorkiln.formats.tflite.tensors import Tensor
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.symbols import Shape
 from tensorkiln.ir.types import is_float
+from tensorkiln.ops.packed import GgmlMatMul
 from tensorkiln.ops.windows import Window
 
 Padding = Literal["SAME", "VALID"]
@@ -131,7 +132,7 @@ def l2_pool(
     return builder.sqrt(windows.average_pool(wide * wide, window))
 
 
-@imports("FULLY_CONNECTED")
+@imports("FULLY_CONNECTED", packed=1)
 def fully_connected(
     x: Value,
     weights: Value,
@@ -139,8 +140,14 @@ def fully_connected(
     *,
     weights_format: Literal["DEFAULT"] = "DEFAULT",
     keep_num_dims: bool = False,
+    input_tensors: tuple[Tensor, ...],
 ) -> Value:
-    require_real(x, weights, bias)
-    rows = x if keep_num_dims else builder.reshape(x, (-1, weights.shape[-1]))
-    result = builder.matmul(builder.widened(rows), builder.transpose(builder.widened(weights), (1, 0)))
+    format = input_tensors[1].block_format(weights.dtype)
+    require_real(x, None if format else weights, bias)
+    depth = input_tensors[1].shape[-1] if format else weights.shape[-1]
+    rows = builder.widened(x if keep_num_dims else builder.reshape(x, (-1, depth)))
+    if format:
+        result = builder.apply(GgmlMatMul(format), rows, weights)
+    else:
+        result = builder.matmul(rows, builder.transpose(builder.widened(weights), (1, 0)))
     return result if bias is None else result + builder.reshape(builder.widened(bias), result.shape[-1:])

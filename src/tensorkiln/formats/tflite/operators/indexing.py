@@ -5,6 +5,7 @@ from typing import Literal
 from tensorkiln import builder
 from tensorkiln.composites import indexing
 from tensorkiln.composites.searching import count_not_above
+from tensorkiln.composites.weights.ggml import decode_rows
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.tflite.calls import as_hybrid_weights
 from tensorkiln.formats.tflite.operators.casts import declared_dtype
@@ -69,12 +70,14 @@ def set_diagonal(x: Value, diagonal: Value) -> Value:
     return builder.where(is_diagonal, builder.reshape(by_row, (*outer, rows, 1)), x)
 
 
-@imports("EMBEDDING_LOOKUP", raw=True)
+@imports("EMBEDDING_LOOKUP", raw=True, packed=1)
 def embedding_lookup(
     rows: Value, table: Value, *, input_tensors: tuple[Tensor, ...], output_tensors: tuple[Tensor, ...]
 ) -> Value:
     """Only the rows in use are dequantised."""
     found, dtype = builder.gather(table, rows), declared_dtype(output_tensors[0])
+    if format := input_tensors[1].block_format(table.dtype):
+        found = decode_rows(found, format)
     if is_float(found.dtype) == is_float(dtype):
         return builder.narrowed(found, dtype)
     quantization = input_tensors[1].quantization

@@ -2,8 +2,10 @@
 
 from tensorkiln import builder
 from tensorkiln.composites import indexing
+from tensorkiln.composites.weights.ggml import decode_rows
 from tensorkiln.errors import ModelError
 from tensorkiln.formats.tflite.table import imports
+from tensorkiln.formats.tflite.tensors import Tensor
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.symbols import LARGEST_EXTENT, Size
@@ -42,9 +44,17 @@ def split(axis: Value, x: Value, *, num_splits: int, output_count: int) -> list[
     return builder.split(x, along, [x.shape[along] // num_splits] * num_splits)
 
 
-@imports("GATHER")
-def gather(x: Value, indices: Value, *, axis: int = 0, batch_dims: int = 0) -> Value:
+@imports("GATHER", packed=0)
+def gather(x: Value, indices: Value, *, axis: int = 0, batch_dims: int = 0, input_tensors: tuple[Tensor, ...]) -> Value:
     """The leading `batch_dims` axes are shared by the tensor and the indices."""
+    if not (format := input_tensors[0].block_format(x.dtype)):
+        return _gather(x, indices, axis, batch_dims)
+    if builder.axis_of(x, axis) == x.rank - 1:
+        return _gather(decode_rows(x, format), indices, axis, batch_dims)
+    return decode_rows(_gather(x, indices, axis, batch_dims), format)
+
+
+def _gather(x: Value, indices: Value, axis: int, batch_dims: int) -> Value:
     axis, shared = builder.axis_of(x, axis), batch_dims + indices.rank * (batch_dims < 0)
     if not 0 <= shared <= min(axis, indices.rank):
         raise ModelError(f"batch_dims is {batch_dims}, for axis {axis} and indices of rank {indices.rank}")

@@ -1,0 +1,1 @@
+"""GGUF files: a language model with its settings and its tokenizer."""
