@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import numpy as np
 import onnx
@@ -16,7 +17,9 @@ import tensorkiln
 from tensorkiln.backends.cpu.backend import CpuBackend
 from tensorkiln.backends.cpu.isa.target import runnable_targets
 from tensorkiln.cli import main
+from tensorkiln.formats import mapped
 from tensorkiln.model import stores
+from tensorkiln.storage.cache import Cache
 from tensorkiln.storage.container import Writer
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -214,3 +217,18 @@ def test_processes_that_start_together_share_one_entry_and_a_later_one_imports_n
     assert later[0] == pytest.approx(WEIGHTS.sum(0).max())
     assert all(report[:2] == later[:2] for report in together)
     assert (len(later[1]), later[2], len(list(folder.iterdir()))) == (1, [], 1)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows tells no time of change")
+def test_a_large_file_is_hashed_once_until_it_changes(tmp_path, monkeypatch):
+    hashed, digest_of, path, cache = [], mapped.digest_of, tmp_path / "weights", Cache(tmp_path / "cache", 1 << 20)
+    monkeypatch.setattr(mapped, "digest_of", lambda data: hashed.append(1) or digest_of(data))
+    monkeypatch.setattr(mapped, "_FEWEST_REMEMBERED_BYTES", 1)
+    monkeypatch.setattr(mapped, "_COARSEST_CLOCK_NS", 2 * 10**7)
+    digests = []
+    for content in (bytes(1 << 20), bytes(5000) + b"x" + bytes((1 << 20) - 5001)):
+        path.write_bytes(content)
+        os.utime(path, (1, 1))
+        time.sleep(0.05)
+        digests += [mapped.MappedFile(path, "weights").digest(cache) for _ in range(2)]
+    assert (len(hashed), len(set(digests)), digests[0], digests[2]) == (2, 2, digests[1], digests[3])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import mmap
 import os
 import stat
@@ -12,10 +13,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorkiln.errors import FileError
-from tensorkiln.storage.container import chunks
+from tensorkiln.storage.cache import Cache
+from tensorkiln.storage.container import chunks, release_pages
 
 _GIT_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _COARSEST_CLOCK_NS = 2 * 10**9  # FAT's
+_FEWEST_REMEMBERED_BYTES = math.inf if os.name == "nt" else 64 << 20  # Windows tells no time of the last change
+_SAMPLES = 32
 _MOST_COPIED_BYTES = 256 << 20 if os.name == "nt" else 0
 """Windows lets nobody replace or delete a file that is mapped, so there one of this size is read and closed."""
 
@@ -75,11 +79,26 @@ class MappedFile:
     def is_at(self, path: Path) -> bool:
         return os.path.samestat(self._status(), path.stat())
 
-    def digest(self) -> str:
-        """Of the bytes that it first held."""
-        if not self._digest:
+    def digest(self, cache: Cache | None = None) -> str:
+        """Of the bytes that it first held. The cache remembers that of a large file, as hashing takes seconds."""
+        if self._digest:
+            return self._digest
+        if not cache or len(self.data) < _FEWEST_REMEMBERED_BYTES or self._current_stamp() != self._stamp:
             self.check_unchanged()
+        elif known := cache.read(key := self._fingerprint(), 0, lambda entry: str(entry.index["digest"])):
+            self._digest, self._is_vouched = known, True
+        elif self._stamp == self.check_unchanged() and self._is_vouched:
+            cache.write(key, 0, 0, lambda writer: writer.index.update(digest=self._digest))
         return self._digest
+
+    def _fingerprint(self) -> str:
+        """Samples of the content stand in where a file system keeps no true time of the last change."""
+        status = self._status()
+        fingerprint = hashlib.sha256(repr((status.st_dev, status.st_ino, self._stamp)).encode())
+        for start in range(0, len(self.data), -(-len(self.data) // _SAMPLES)):
+            fingerprint.update(self.data[start : start + mmap.PAGESIZE])
+        release_pages(self.data)
+        return fingerprint.hexdigest()
 
     def check_unchanged(self) -> Stamp:
         """The first call fixes the content. Later ones accept the same bytes, whatever was done to the file."""

@@ -11,6 +11,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.formats import hub
 from tensorkiln.formats.exported import is_exported_program, saved_program
 from tensorkiln.formats.mapped import MappedFile, Stamp, digest_of
+from tensorkiln.storage.cache import Cache
 from tensorkiln.storage.container import release_pages
 
 Location = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -84,11 +85,11 @@ class Source:
     def _digest_of_bytes(self) -> str:
         return digest_of(self.data)
 
-    def digest(self, relative: str | None = None) -> str:
+    def digest(self, relative: str | None = None, cache: Cache | None = None) -> str:
         """Of the model's own bytes, or of a file beside it, as they first were."""
         if relative is not None:
             self.beside(relative)
-        return self._files[relative].digest() if relative in self._files else self._digest_of_bytes
+        return self._files[relative].digest(cache) if relative in self._files else self._digest_of_bytes
 
     def check_unchanged(self) -> list[Stamp]:
         return [file.check_unchanged() for file in list(self._files.values())]

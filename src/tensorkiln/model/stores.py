@@ -68,7 +68,7 @@ class Digested(Protocol):
     @property
     def names_beside(self) -> Iterable[str]: ...
 
-    def digest(self, relative: str | None = None) -> str: ...
+    def digest(self, relative: str | None = None, cache: Cache | None = None) -> str: ...
 
 
 def cached(source: Digested, options: object, backend: Backend, *, most: int = MOST_VARIANTS) -> Store | None:
@@ -86,11 +86,12 @@ class _Cached:
 
     @functools.cached_property
     def _key(self) -> str:
-        described = repr((self._source.digest(), self._options, self._codes.cache_key(), compiler_fingerprint()))
+        digest = self._source.digest(None, self._cache)
+        described = repr((digest, self._options, self._codes.cache_key(), compiler_fingerprint()))
         return hashlib.sha256(described.encode(errors="surrogatepass")).hexdigest()
 
     def _decode(self, container: Container) -> Variant:
-        if any(self._source.digest(name) != digest for name, digest in container.index["beside"].items()):
+        if any(self._source.digest(name, self._cache) != digest for name, digest in container.index["beside"].items()):
             raise ValueError("a file of weights has changed")
         return _read_variant(container, container.index["variant"], self._codes, copy=False)
 

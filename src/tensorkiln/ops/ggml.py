@@ -10,6 +10,8 @@ import numpy as np
 from tensorkiln.ir.types import FLOAT16, FLOAT32, INT8, INT16, UINT8, Array
 
 NONLINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_SHORT_LEVELS = (-32, -26, -21, -16, -12, -8, -5, -2, 1, 4, 7, 10, 14, 18, 23, 29)
+"""Of `kiln4`, our own. It is `iq4_nl` with levels of six bits, whose products `pmaddubsw` can sum."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,6 +175,7 @@ LAYOUTS: Mapping[str, Layout] = {
         210, 208, _field(bits(0, 256, 4, 64), bits(128, 256, 2, 32), zero=32), group_scales=_signed_bytes(192, 16)
     ),
     "iq4_nl": Layout(18, 0, _field(bits(2, 32, 4, 16)), levels=NONLINEAR_LEVELS),
+    "kiln4": Layout(18, 0, _field(bits(2, 32, 4, 16)), levels=_SHORT_LEVELS),
     "iq4_xs": Layout(
         136,
         0,

@@ -50,7 +50,7 @@ class _Digested:
     folder: None = None
     names_beside: tuple[str, ...] = ()
 
-    def digest(self, relative: str | None = None) -> str:
+    def digest(self, relative: str | None = None, cache: object = None) -> str:
         digest = hashlib.sha256(repr((self.description, list(self.weights))).encode())
         for array in self.weights.values():
             digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

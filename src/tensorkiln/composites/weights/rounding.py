@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorkiln.ir.types import FLOAT16, FLOAT32, UINT8, Array, named_dtype
-from tensorkiln.ops.ggml import LAYOUTS
+from tensorkiln.ir.types import FLOAT32, UINT8, Array, named_dtype
 
 BLOCK = 32
 _REACHES = {4: (7.0, 7.4, 7.7, 8.0, 8.3, 8.6, 9.0), 8: (127.0,)}
@@ -44,20 +43,3 @@ def quantize_rows(rows: Array, bits: int, size: int = BLOCK) -> tuple[Array, Arr
         stored = np.pad(stored, ((0, size % 2), (0, 0)))
         stored = stored[0::2] | stored[1::2] << 4
     return stored.T.reshape(len(rows), -1, len(stored)), scales.reshape(len(rows), -1)
-
-
-def encode_rows(rows: Array, format: str) -> Array:
-    """Rows of blocks in a GGML format that has only a scale. Raises OverflowError if that is no float16."""
-    layout = LAYOUTS[format]
-    padded = np.pad(rows, ((0, 0), (0, -rows.shape[1] % layout.elements)))
-    weights = np.ascontiguousarray(padded.reshape(-1, layout.elements).T)
-    peaks = np.abs(weights).max(0)
-    with np.errstate(all="ignore"):
-        scales = (peaks / 127).astype(FLOAT16)
-    if not np.isfinite(scales).all():
-        raise OverflowError
-    codes = np.rint(weights / np.where(scales == 0, 1, scales)).clip(-127, 127) + 128
-    stored = np.zeros((layout.size, weights.shape[1]), UINT8)
-    layout.codes.write(stored, codes.astype(UINT8))
-    stored[layout.scale : layout.scale + 2] = scales[:, None].view(UINT8).T
-    return stored.T.reshape(len(rows), -1)

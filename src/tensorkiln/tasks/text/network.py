@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from tensorkiln.composites.weights.rounding import encode_rows
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.native.builder import NativeBuilder
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.program import Port, Program
 from tensorkiln.ir.types import FLOAT32, Array, UnknownType
+from tensorkiln.ops.ggml import LAYOUTS
 from tensorkiln.tasks.text.checkpoint import Checkpoint, Stored
+from tensorkiln.tasks.text.rounding import encode_rows, importance_of
 from tensorkiln.tasks.text.scratch import Scratch
 
 _CHUNK_ELEMENTS = 1 << 16  # with their codes, they stay in the level-2 cache
@@ -62,12 +63,17 @@ class Network:
         stored = self.checkpoint.take(f"{module}.weight", rows, width)
         return self.joined({f"{module}.weight": stored}, self._format and _TABLE_FORMAT)
 
-    def joined(self, matrices: Mapping[str, Stored], format: str | None) -> Stored:
-        """The rows of matrices of one type, of which floats are rounded to `format`. Any axes may count the rows."""
+    def joined(self, matrices: Mapping[str, Stored], format: str | None, x: Value | None = None) -> Stored:
+        """The rows of matrices of one type, of which floats are rounded to `format`. Any axes may count the rows.
+
+        `x` is what they will multiply.
+        """
         first = next(iter(matrices.values()))
         rounds = format is not None and first.format is None
         if len(matrices) == 1 and first.array.ndim == 2 and not rounds:
             return first
+
+        importance = importance_of(x) if x and format and rounds and LAYOUTS[format].levels else None
 
         def parts() -> Iterator[Array]:
             for name, matrix in matrices.items():
@@ -76,7 +82,7 @@ class Network:
                 ):
                     rows = part.reshape(-1, part.shape[-1])
                     try:
-                        yield encode_rows(rows.astype(FLOAT32), format) if rounds and format else rows
+                        yield encode_rows(rows.astype(FLOAT32), format, importance) if rounds and format else rows
                     except OverflowError:
                         raise ModelError(f"the tensor {name} holds values that are not finite, or too large") from None
                 self.checkpoint.release_pages()
@@ -111,7 +117,7 @@ class Network:
         for _, group in itertools.groupby(matrices, lambda name: matrices[name].format or self._format or name):
             widths = {name: matrices[name].array[..., 0].size for name in group}
             self.build.origin = "+".join(widths)
-            whole = self.product(x, self.joined({f"{name}.weight": matrices[name] for name in widths}, self._format))
+            whole = self.product(x, self.joined({f"{name}.weight": matrices[name] for name in widths}, self._format, x))
             if biases:
                 whole = whole + np.concatenate(biases[len(results) : len(results) + len(widths)])
             results += self.split(whole, *widths.values())

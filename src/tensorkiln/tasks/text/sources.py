@@ -21,7 +21,7 @@ from tensorkiln.tasks.text.gguf.file import GgufFile
 from tensorkiln.tasks.text.gguf.settings import read_config
 from tensorkiln.tasks.text.gguf.tokenizer import read_description
 
-WEIGHT_FORMATS = {"f32": None, "int8": "q8_0", "int4": "iq4_nl"}
+WEIGHT_FORMATS = {"f32": None, "int8": "q8_0", "int4": "kiln4"}
 
 
 @dataclass(frozen=True)

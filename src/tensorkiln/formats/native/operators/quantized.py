@@ -11,7 +11,7 @@ from tensorkiln.ir.types import FLOAT32, UINT8, named_dtype
 
 Bits = Literal[4, 8]
 Ggml = Literal[
-    "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q8_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"
+    "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q8_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "kiln4"
 ]
 
 

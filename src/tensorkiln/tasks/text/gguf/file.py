@@ -42,7 +42,7 @@ class Tensor:
     def stored(self) -> Stored:
         layout = LAYOUTS.get(self.type)
         if not layout and self.type not in _FLOATS:
-            known = ", ".join([*_FLOATS, *LAYOUTS]).upper()
+            known = ", ".join(name for name in _TYPES.values() if name in (*_FLOATS, *LAYOUTS)).upper()
             raise UnsupportedError(f"the tensor {self.name} is of type {self.type.upper()}; these are read: {known}")
         if layout and self.shape[-1] % layout.elements:
             raise ModelError(f"the tensor {self.name} of shape {self.shape} has no whole {self.type.upper()} blocks")

@@ -130,8 +130,9 @@ def _by_panel(rows: Array) -> Array:
 
 def _ggml_source(product: GgmlMatMul, payload: Array) -> tuple[Coding, int, Reader]:
     layout = LAYOUTS[product.format]
-    levels = layout.levels and tuple(level + 128 for level in layout.levels)
-    coding = Coding(layout.codes.width, layout.elements, 128 if levels else layout.codes.zero, levels)
+    zero = -min(layout.levels) if layout.levels else layout.codes.zero
+    levels = layout.levels and tuple(level + zero for level in layout.levels)
+    coding = Coding(layout.codes.width, layout.elements, zero, levels)
 
     def read(matrix: int, rows: Array) -> Blocks:
         return layout.read(_by_panel(payload[matrix, rows].reshape(*rows.shape, -1, layout.size)))
@@ -159,8 +160,9 @@ def pack_records(lowering: Lowering, product: PackedMatMul, stored: Sequence[Arr
     else:
         assert isinstance(product, BlockMatMul)
         coding, blocks, read = _block_source(product, *stored)
-    dot, flip = block_dot(lowering.target, 8 if coding.levels else coding.bits), 0
-    if dot.right == INT8 and (coding.levels or coding.bits == 8):
+    bits_of_levels = max(coding.levels).bit_length() if coding.levels else coding.bits
+    dot, flip = block_dot(lowering.target, bits_of_levels), 0
+    if dot.right == INT8 and bits_of_levels == 8:
         levels, flip = coding.levels and tuple(level - 128 for level in coding.levels), 128 * (coding.bits == 8)
         coding = Coding(coding.bits, coding.block, coding.zero - 128, levels, coding.scales_offsets)
     (matrices, columns), parts, size = stored[0].shape[:2], {}, 0
