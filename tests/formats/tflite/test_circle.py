@@ -1,11 +1,15 @@
 import numpy as np
 import pytest
+from support.paths import DATA
 from support.tflite_models import (
+    Operator,
+    Subgraph,
     Tensor,
     assert_gives,
     assert_like_onert,
     floats,
     integers,
+    make_model,
     result,
     schema,
     single_operator,
@@ -79,21 +83,56 @@ def ggml(name, rows, columns):
     return Tensor(dtype=f"GGML_{name}", shape=(rows, columns), data=data), numbers.reshape(rows, columns)
 
 
+def rounded(x):
+    """To bytes, in blocks of 32."""
+    steps = np.abs(blocks := x.reshape(-1, 32)).max(1, keepdims=True) / 127
+    return (np.rint(blocks / steps) * steps).reshape(x.shape)
+
+
 @pytest.mark.parametrize(("name", "rows"), [("Q4_0", 20000), ("Q4_1", 5), ("Q8_0", 5), ("Q8_1", 5)])
 def test_ggml_weights(name, rows):
     (weights, numbers), x = ggml(name, rows, 64), floats(2, 64)
-    assert_gives(
-        *operator("FULLY_CONNECTED", x, weights, None, options=schema("FullyConnectedOptions")), [x @ numbers.T]
-    )
+    model = operator("FULLY_CONNECTED", x, weights, None, options=schema("FullyConnectedOptions"))
+    assert_gives(*model, [rounded(x) @ numbers.T])
+
+
+@pytest.mark.parametrize("name", ["Q4_1", "Q8_0"])
+def test_ggml_tables(name):
+    (table, numbers), rows = ggml(name, 6, 64), np.int32([4, 0, 5])
+    for axis in (0, -1):
+        model = operator("GATHER", table, rows, fed=[1], options=schema("GatherOptions", axis=axis))
+        assert_gives(*model, [numbers.take(rows, axis)], 0)
+    assert_gives(*operator("EMBEDDING_LOOKUP", rows, table), [numbers[rows]], 0)
+
+
+def test_ggml_constants_are_floats_elsewhere():
+    (constant, numbers), x, total = ggml("Q4_0", 2, 64), Tensor(floats(2, 64)), result()
+    subgraph = Subgraph([Operator("ADD", [x, constant], [total], schema("AddOptions"))], [x], [total, constant])
+    assert_gives(*make_model(subgraph, is_circle=True), [floats(2, 64) + numbers, numbers])
+
+
+def test_ggml_weights_are_saved_packed(tmp_path):
+    (weights, numbers), x = ggml("Q4_0", 1000, 64), floats(2, 64)
+    model, feeds = operator("FULLY_CONNECTED", x, weights, None, options=schema("FullyConnectedOptions"))
+    tensorkiln.load(model, backend="reference").save(path := tmp_path / "model.kiln")
+    assert path.stat().st_size < numbers.size
+    assert_gives(path.read_bytes(), feeds, [rounded(x) @ numbers.T])
+
+
+def test_ggml_weights_that_were_saved_decoded_still_open():
+    numbers, x, rows = ggml("Q4_0", 6, 64)[1], floats(2, 64), np.int32([4, 0, 5])
+    data = (DATA / "version1_ggml.kiln").read_bytes()
+    names = [port.name for port in tensorkiln.load(data, backend="reference").inputs]
+    assert_gives(data, dict(zip(names, (x, rows), strict=True)), [x @ numbers.T, numbers[rows], numbers[rows]])
 
 
 def test_ggml_weights_are_like_onert():
-    """onert rounds the other operand of a product to 8 bits."""
+    """onert rounds the scales of the product's other operand to 16 bits."""
     weights, _ = ggml("Q4_0", 6, 64)
     rows = np.int32([4, 0, 5])
     assert_like_onert(*operator("GATHER", weights, rows, fed=[1], shape=(3, 64), options=schema("GatherOptions")))
     options = schema("FullyConnectedOptions")
-    assert_like_onert(*operator("FULLY_CONNECTED", floats(1, 64), weights, None, shape=(1, 6), options=options), 0.02)
+    assert_like_onert(*operator("FULLY_CONNECTED", floats(1, 64), weights, None, shape=(1, 6), options=options), 0.002)
 
 
 def test_a_ggml_buffer_of_the_wrong_size():

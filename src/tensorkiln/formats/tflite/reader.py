@@ -27,6 +27,7 @@ from tensorkiln.formats.tflite.tensors import Tensor, read_tensors
 from tensorkiln.ir.graph import Graph, Node, Origin, Value
 from tensorkiln.ir.program import Program, Signature
 from tensorkiln.ir.types import UnknownType
+from tensorkiln.ops.ggml import LAYOUTS
 from tensorkiln.ops.unresolved import Closure, Effect, Unresolved
 
 _ABSENT = -1
@@ -117,7 +118,7 @@ class _Scope:
                 self.define(tensor, self.graph.add_input(UnknownType(), tensor.name))
         for operator in self.stored.operators or ():
             self.read_operator(operator)
-        return [self.value(tensor) for tensor in self.declared(self.stored.outputs) if not tensor.is_handle]
+        return [self.decoded(tensor) for tensor in self.declared(self.stored.outputs) if not tensor.is_handle]
 
     # Tensors and variables
 
@@ -132,6 +133,13 @@ class _Scope:
             else:
                 raise ModelError(f"the tensor {tensor.name!r} is used but never computed, or is used too early")
         return self.values[tensor]
+
+    def decoded(self, tensor: Tensor) -> Value:
+        """For all but importers, which alone know GGML's blocks."""
+        value = self.value(tensor)
+        if value.constant is not None and (format := tensor.block_format(value.dtype)):
+            return Value.of(LAYOUTS[format].decode(value.constant), tensor.name)
+        return value
 
     def define(self, tensor: Tensor, value: Value) -> None:
         if tensor in self.values:
@@ -196,7 +204,7 @@ class _Scope:
                 self.reads |= {variable} - self.overwritten
             case "ASSIGN_VARIABLE", [Tensor(is_handle=True), Tensor(gap="", is_handle=False) as tensor], []:
                 [variable] = self.handles_of(inputs)
-                self.assign(variable, tensor, self.value(tensor))
+                self.assign(variable, tensor, self.decoded(tensor))
                 self.writes.add(variable)
                 self.overwritten.add(variable)
             case "CALL_ONCE", [], [] if len(self.path) == 1:
@@ -227,7 +235,7 @@ class _Scope:
     ) -> None:
         handles, results = self.handles_of(inputs), [tensor for tensor in outputs if not tensor.is_handle]
         inputs = [tensor for tensor in inputs if not (tensor and tensor.is_handle)]
-        operands = [self.value(tensor) if tensor else None for tensor in inputs]
+        operands = [(self.value if importer else self.decoded)(tensor) if tensor else None for tensor in inputs]
         gaps = [tensor.gap for tensor in (*inputs, *outputs) if tensor and tensor.gap]
         if importer is None:
             self.handles |= {tensor: tensor.name for tensor in outputs if tensor.is_handle}

@@ -109,7 +109,7 @@ def _read_tensor(file: File, stored: Any, name: str) -> Tensor:
     try:
         if file.is_circle and stored.compressionType:
             raise UnsupportedError("compressed weights")
-        if type_name in GGML_TYPES and len(data):
+        if type_name in GGML_TYPES and len(data) and not tensor.is_variable:
             return replace(tensor, constant=block_rows(data, type_name, shape), dtype=FLOAT32)
         if tensor.dtype is None:
             raise UnsupportedError(f"tensors of the type {type_name}")
