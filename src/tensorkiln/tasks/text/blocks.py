@@ -134,7 +134,8 @@ class Blocks(Network):
         stacks = self._expert_stacks(module, count, width, inner)
 
         def product(rows: Value, name: str) -> Value:
-            return build("grouped_linear", rows, stacks[name].array, bounds, format=stacks[name].format)
+            attributes = {"format": format} if (format := stacks[name].format) else {}
+            return build("grouped_linear", rows, stacks[name].array, bounds, **attributes)
 
         rows = build("gather", build("reshape", x, -1, width), order / chosen)
         results = product(

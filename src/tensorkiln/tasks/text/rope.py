@@ -54,6 +54,8 @@ class _Parameters(Struct):
 
 
 def _floats(frequencies: Array) -> tuple[float, ...]:
+    if not frequencies.max() < np.finfo(FLOAT32).max:
+        raise ValueError(f"RoPE's factors give the frequency {frequencies.max()}")
     return tuple(frequencies.astype(FLOAT32).tolist())
 
 

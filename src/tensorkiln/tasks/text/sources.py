@@ -86,8 +86,9 @@ def _open_file(name: str, folder: Folder | None, weights: str | None) -> Opened:
 def _open_gguf(file: GgufFile, weights: str | None) -> Opened:
     with interpreting(name := file.name):
         family, description = read_family(read_config(file)), read_description(file.metadata)
+    file.check_tensors()
     sources, tensors, format = file.sources, file.tensors, WEIGHT_FORMATS[weights or "f32"]
-    if any([tensor.stored().format for tensor in tensors.values()]):  # noqa: C419  each is checked
+    if any(tensor.stored().format for tensor in tensors.values()):
         _keep_weights(name, weights)
     sources[0].release_pages()
 

@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from tensorkiln.tasks.text.families import Size
 from tensorkiln.tasks.text.families.llama import Llama, slides
-
-if TYPE_CHECKING:
-    pass
 
 
 class Mistral(Llama, kw_only=True):

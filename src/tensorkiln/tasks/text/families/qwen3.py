@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from tensorkiln.tasks.text.families import Size
 from tensorkiln.tasks.text.families.qwen2 import Qwen
-
-if TYPE_CHECKING:
-    pass
 
 
 class Qwen3(Qwen, kw_only=True):

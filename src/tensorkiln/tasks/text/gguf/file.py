@@ -20,7 +20,7 @@ from tensorkiln.tasks.text.checkpoint import Stored
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-_MOST_AXES, _MOST_ITEMS = 4, 1 << 24
+_MOST_AXES, _MOST_ITEMS, _MOST_ENTRIES = 4, 1 << 22, 1 << 16
 _TYPE_NAMES = """
     f32 f16 q4_0 q4_1 - - q5_0 q5_1 q8_0 q8_1 q2_k q3_k q4_k q5_k q6_k q8_k iq2_xxs iq2_xs iq3_xxs iq1_s iq4_nl iq3_s
     iq2_s iq4_xs i8 i16 i32 i64 f64 iq1_m bf16 q4_0_4_4 q4_0_4_8 q4_0_8_8 tq1_0 tq2_0 - - - mxfp4 nvfp4 q1_0 q2_0
@@ -50,8 +50,7 @@ class Tensor:
         dtype = UINT8 if layout else named_dtype(_FLOATS[self.type])
         if math.prod(shape) * dtype.itemsize > len(self.data):
             raise ModelError(f"the file is cut short: it ends within the tensor {self.name}")
-        array = np.require(np.frombuffer(self.data, dtype, math.prod(shape)), requirements="A")
-        return Stored(array.reshape(shape), self.type if layout else None)
+        return Stored(np.frombuffer(self.data, dtype, math.prod(shape)).reshape(shape), self.type if layout else None)
 
 
 class _Reader:
@@ -100,15 +99,19 @@ def _read_part(source: Source) -> tuple[dict[str, Any], list[Tensor]]:
         if (version := reader.number("I")) not in (2, 3):
             found = "big-endian" if version in (2 << 24, 3 << 24) else f"of version {version}"
             raise UnsupportedError(f"{source.name} is {found}: little-endian GGUF of versions 2 and 3 is read")
-        tensor_count, key_count = map(reader.counted, reader.numbers("Q", 2))
+        tensor_count, key_count = reader.numbers("Q", 2)
+        if max(tensor_count, key_count) > _MOST_ENTRIES:
+            raise ValueError(f"it counts {tensor_count} tensors and {key_count} keys")
         metadata = {reader.strings(1)[0]: reader.value() for _ in range(key_count)}
         for _ in range(tensor_count):
             [name], rank = reader.strings(1), reader.number("I")
             if not 0 < rank <= _MOST_AXES or not all(shape := reader.numbers("Q", rank)[::-1]):
                 raise ValueError(f"the tensor {name[:100]!r} has no elements, or {rank} axes")
             listed.append((name, shape, reader.number("I"), reader.number("Q")))
-        if not isinstance(alignment := metadata.get("general.alignment", 32), int) or alignment < 1:
+        if not isinstance(alignment := metadata.get("general.alignment", 32), int) or alignment < 1 or alignment % 4:
             raise ValueError(f"general.alignment is {alignment!r:.40}")
+        if misplaced := [name for name, *_, at in listed if at % alignment]:
+            raise ValueError(f"the tensor {misplaced[0][:100]!r} is not aligned")
     except (struct.error, ValueError) as error:
         raise ModelError(f"{source.name} is damaged or cut short: {error}") from None
     body = source.data[reader.position + -reader.position % alignment :]
@@ -122,7 +125,7 @@ class GgufFile:
         """Any part of a split file stands for all, which lie beside it under the names that llama.cpp gives them."""
         parts, self.sources = [_read_part(source)], [source]
         if (count := parts[0][0].get("split.count", 1)) not in (0, 1):
-            if not (match := _PART.search(source.name)) or int(match[2]) != count:
+            if not (match := _PART.search(source.name)) or not isinstance(count, int) or int(match[2]) != count:
                 raise ModelError(f"{source.name} is one of {count!r:.20} parts, but its name does not end as theirs do")
             names = (_PART.sub(rf"-{number + 1:05}-of-\2\3", source.name) for number in range(count))
             self.sources = [source if name == source.name else Source(name) for name in names]
@@ -133,3 +136,9 @@ class GgufFile:
         self.tensors = {tensor.name: tensor for _, tensors in parts for tensor in tensors}
         if len(self.tensors) < sum(len(tensors) for _, tensors in parts):
             raise ModelError(f"{source.name} has two tensors of one name")
+
+    def check_tensors(self) -> None:
+        """Tensors that shared their bytes could make a small file stand for a network of any size."""
+        needed = sum(tensor.stored().array.nbytes for tensor in self.tensors.values())
+        if needed > sum(len(source.data) for source in self.sources):
+            raise ModelError(f"{self.name} is damaged: its tensors overlap")

@@ -10,7 +10,18 @@ from tensorkiln.tasks.text.families import GGUF_FAMILIES, family_named
 from tensorkiln.tasks.text.gguf.file import GgufFile
 
 _REQUIRED: Any = object()
-_NEUTRAL = {"expert_count": 0, "expert_used_count": 0, "attention.causal": True, "attention.sliding_window": 0}
+_NEUTRAL = {
+    **dict.fromkeys(("expert_count", "expert_used_count", "attention.sliding_window"), 0),
+    **dict.fromkeys(("attention.max_alibi_bias", "attention.clamp_kqv", "attn_logit_softcapping"), 0),
+    "attention.causal": True,
+    "rope.scaling.attn_factor": 1,
+    "rope.scaling.yarn_ext_factor": 1,
+    "expert_gating_func": 1,  # softmax
+}
+"""The values at which the keys that no family takes change nothing."""
+_IDLE = r"vocab_size|pooling_type|tensor_data_layout|use_parallel_residual|attention\.layer_norm_epsilon"
+"""Converters have written these for families that have no use for them."""
+_MOST_FREQUENCIES = 2048
 _ROPE_KEYS = {
     "factor": "factor",
     "attention_factor": "yarn_attn_factor",
@@ -30,8 +41,8 @@ def read_config(file: GgufFile) -> dict[str, Any]:
         raise UnsupportedError(f"{file.name} is no model, but of the type {kind!r}")
     settings, model_type = Settings(file, architecture), GGUF_FAMILIES[architecture]
     config = family_named(model_type).from_gguf(settings)
-    settings.ignore("vocab_size|pooling_type")
-    for key in list(settings.untaken):
+    settings.ignore(_IDLE)
+    for key in sorted(settings.untaken):
         settings.expect(key, _NEUTRAL.get(key))
     vocabulary = {"vocab_size": file.tensors["token_embd.weight"].shape[0], "tie_word_embeddings": True}
     return config | vocabulary | {"model_type": model_type}
@@ -87,6 +98,8 @@ class Settings:
         scaling["factor"] = self.take("rope.scale_linear", scaling["factor"]) or None
         for name, tensor in ROPE_TENSORS.items():
             if found := self.file.tensors.get(f"{tensor}.weight"):
+                if found.shape > (_MOST_FREQUENCIES,) or found.shape[1:]:
+                    raise ValueError(f"{found.name} has the shape {found.shape}")
                 scaling[name] = found.stored().floats().tolist()
         self.ignore(r"rope\.scaling\.finetuned")
         kind = self.take("rope.scaling.type", "linear")

@@ -13,6 +13,8 @@ from tensorkiln.tasks.text.description import Description
 from tensorkiln.tasks.text.sampling import Sampling
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5
+_NEVER_JOINED = (_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED)
+_LONGEST_PIECE = 256  # finding a piece's merges takes the square of its length
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
 """A file names one token that ends a reply, where its model may have several."""
@@ -132,10 +134,12 @@ def _sentencepiece(
     if own.get("precompiled_charsmap") or own.get("remove_extra_whitespaces"):
         raise UnsupportedError("a SentencePiece tokenizer that normalises its text is not supported")
     scores = typed(own.get("scores", [0.0] * len(kinds)), list[float])
+    pieces = {text: number for text, number in vocabulary.items() if kinds[number] not in _NEVER_JOINED}
+    if (longest := max(map(len, pieces), default=0)) > _LONGEST_PIECE:
+        raise UnsupportedError(f"a SentencePiece token has {longest} characters: at most {_LONGEST_PIECE} are read")
     merges = sorted(
         (-scores[number], number, -cut, text)
-        for text, number in vocabulary.items()
-        if kinds[number] not in (_UNKNOWN, _CONTROL, _UNUSED)
+        for text, number in pieces.items()
         for cut in range(1, len(text))
         if text[:cut] in vocabulary and text[cut:] in vocabulary
     )
