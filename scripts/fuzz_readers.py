@@ -90,7 +90,21 @@ def exported_samples():
     return [sample for sample in small_samples() if sample.name.split()[0] in pt2_files.INPUTS]
 
 
+def gguf_samples():
+    """Of every family, in floats and in blocks, with both kinds of tokenizer."""
+    from support.families import CONVERTIBLE
+    from support.gguf_files import SENTENCEPIECE, family_parts, gguf_bytes
+
+    samples = []
+    for case in CONVERTIBLE:
+        for type_name, tokenizer in (("F16", {}), ("Q4_0", SENTENCEPIECE)):
+            keys, tensors = family_parts(case, type_name)
+            samples.append(Sample(f"{case} in {type_name}", gguf_bytes(keys | tokenizer, tensors), {}))
+    return samples
+
+
 CORPORA = {
+    "gguf": gguf_samples,
     "small": small_samples,
     "pt2": exported_samples,
     "tests": test_samples,

@@ -28,6 +28,8 @@ _KILN_HEADER_BYTES = _KILN_FIELDS.size + 4
 
 def format_of(data):
     marks = {b"TFL3": "tflite", b"CIR0": "circle"}
+    if data[:4] == b"GGUF":
+        return "gguf"
     if data[:2] == b"PK" and b"archive_format" in data[-4096:]:
         return "pt2"
     return "kiln" if data[1:5] == b"KILN" else "nnpackage" if data[:2] == b"PK" else marks.get(data[4:8], "onnx")
@@ -39,7 +41,9 @@ def damaged(data, random, structure=0.75):
     if random.random() >= structure:
         changed = _with_changed_bytes(data, random)
         return _resealed(changed) if kind == "kiln" and len(changed) == len(data) and random.random() < 0.8 else changed
-    restructure = {"onnx": _onnx, "kiln": _kiln, "nnpackage": _package, "pt2": _exported}.get(kind, _flatbuffer)
+    restructure = {"onnx": _onnx, "kiln": _kiln, "nnpackage": _package, "pt2": _exported, "gguf": _gguf}.get(
+        kind, _flatbuffer
+    )
     while True:
         try:
             return restructure(data, random)
@@ -67,6 +71,8 @@ def _structural_places(data):
             weights = [tensor.raw_data for tensor in onnx.ModelProto.FromString(data).graph.initializer]
         case "tflite" | "circle":
             weights = [bytes(item.data) for item in _unpacked(data).buffers if item.data is not None]
+        case "gguf":
+            weights = [tensor.data for tensor in _gguf_parts(data)[1].values()]
         case "kiln":
             places = [array["data"] for array in _kiln_index(data)[1]["program"]["arrays"] if "data" in array]
             weights = [data[start : start + length] for start, length in places]
@@ -281,6 +287,37 @@ def _change_tensor(model, tensor, random):
     )
     if is_constant:
         buffer.data = np.frombuffer(array.tobytes(), np.uint8)
+
+
+def _gguf_parts(data):
+    from support.gguf_files import parts_of  # needs the extra `llm`
+
+    return parts_of(data)
+
+
+def _gguf(data, random):
+    from support.gguf_files import OPTIONAL_KEYS, gguf_bytes
+
+    (keys, tensors), offsets = _gguf_parts(data), {}
+    for _ in _repeats(random):
+        choice, name = random.random(), random.choice(list(tensors))
+        if choice < 0.45:
+            _change_tree(keys, random, random.choice(((), _STRANGERS)))
+        elif choice < 0.7:
+            key = random.choice(OPTIONAL_KEYS).format(keys["general.architecture"])
+            keys[key] = _scalar(
+                random.choice((1, 1, 1.0, 1.0, True, "")), random, ("yarn", "linear", "longrope")[: 3 * ("type" in key)]
+            )
+        elif choice < 0.8:
+            _change_tree(shape := [list(tensors[name].shape)], random)
+            tensors[name] = tensors[name]._replace(shape=shape[0])
+        elif choice < 0.9:
+            tensors[name] = tensors[name]._replace(type=random.randrange(44))
+        elif choice < 0.95:
+            offsets[name] = _integer(random, 33)
+        else:
+            tensors[random.choice(list(tensors)) + random.choice(("", "s"))] = tensors.pop(name)
+    return gguf_bytes(keys, tensors, offsets)
 
 
 def _kiln_index(data):

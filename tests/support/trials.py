@@ -89,6 +89,8 @@ class Trial(NamedTuple):
     def perform(self, data):
         """Raises what tensorkiln does."""
         try:
+            if format_of(self.sample.data) == "gguf":
+                return self._generate(data)
             model = tensorkiln.load(data, backend=self.backend, threads=1)
         except tensorkiln.Error as error:
             if isinstance(error.__cause__, MemoryError):  # without the cap, the system might have killed the process
@@ -102,6 +104,12 @@ class Trial(NamedTuple):
             with warnings.catch_warnings(action="ignore"):
                 feeds[name] = changed_array(feeds[name], draws)
         model.run(feeds, timeout=_RUN_SECONDS)
+
+    def _generate(self, data):
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "model.gguf")).write_bytes(data)
+            model = tensorkiln.load_language_model(path, backend=self.backend, threads=1, kv_cache_bytes=64 << 20)
+            list(model.generate("hi hi", max_tokens=2, seed=0))
 
     def outcome(self):
         """With what tells one finding from another."""

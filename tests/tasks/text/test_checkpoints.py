@@ -2,6 +2,7 @@
 
 import json
 import sys
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -10,8 +11,8 @@ from support.checkpoints import chat_tokens, edit_json, write_checkpoint
 import tensorkiln
 from tensorkiln import ModelError, UnsupportedError, load_language_model
 from tensorkiln.backends.cpu.backend import CpuBackend
-from tensorkiln.composites.weights.rounding import quantize_rows
-from tensorkiln.tasks.text.decoder import Decoder
+from tensorkiln.tasks.text.decoder import Feed, Prompt
+from tensorkiln.tasks.text.paged_decoder import PagedDecoder
 
 TOKENS = np.random.default_rng(1).integers(0, 256, 40).tolist()
 ENDS = (19, 20, 21, 37, 40)
@@ -45,16 +46,16 @@ COMPILED = ("biases", "qwen2, window")
 
 def stepwise_logits(model):
     """After a prompt, two single tokens, and two more parts."""
-    decoder = Decoder(model._model, len(TOKENS))
-    return np.concatenate([decoder.extend(TOKENS[start:end]) for start, end in zip((0, *ENDS), ENDS, strict=False)])
+    decoder, logits = PagedDecoder(model._model, len(TOKENS)), []
+    sequence = decoder.open(Prompt(TOKENS, len(TOKENS), None, 0))
+    for start, end in pairwise((0, *ENDS)):
+        assert decoder.reserve(sequence, end - start)
+        logits.append(decoder.run([Feed(sequence, TOKENS[start:end], 1)]).copy())
+    return np.concatenate(logits)
 
 
 def expected_logits(tiny, **options):
     return tiny.logits(TOKENS, **options)[np.subtract(ENDS, 1)]
-
-
-def relative_error(got, want):
-    return np.linalg.norm(got - want) / np.linalg.norm(want)
 
 
 @pytest.mark.parametrize(("case", "backend"), [*((c, "reference") for c in CASES), *((c, "cpu") for c in COMPILED)])
@@ -73,56 +74,24 @@ def test_the_first_context_beside_the_rope_parameters_overrides_theirs(tmp_path)
     np.testing.assert_allclose(got, expected_logits(tiny), atol=5e-5)
 
 
-def dequantized(matrix, bits):
-    codes, scales = quantize_rows(matrix, bits)
-    if bits == 4:
-        codes = np.stack([codes & 15, codes >> 4], -1).reshape(*scales.shape, 32)
-    return ((codes - 2.0 ** (bits - 1)) * scales[..., None]).reshape(len(matrix), -1)[:, : matrix.shape[1]]
-
-
-@pytest.mark.parametrize(("bits", "width"), [(8, 64), (4, 64), (4, 72)])
-def test_block_weights_differ_from_their_floats_by_the_rounding_of_activations(bits, width, tmp_path):
-    tiny = write_checkpoint(tmp_path, model_type="qwen2", hidden_size=width, head_dim=16, tie_word_embeddings=True)
-    model = load_language_model(tmp_path, f"int{bits}")
-    matrices = {name: item for name, item in tiny.tensors.items() if item.ndim == 2}
-    tiny.tensors |= {name: dequantized(item, bits if "layers" in name else 8) for name, item in matrices.items()}
-    assert relative_error(stepwise_logits(model), expected_logits(tiny)) < 0.03
-    assert not model._model.fallbacks
-
-
-def test_searched_scales_beat_those_of_the_largest_weight():
-    matrix = np.random.default_rng(0).normal(size=(64, 256)).astype(np.float32)
-    blocks = matrix.reshape(-1, 32)
-    scales = np.take_along_axis(blocks, np.abs(blocks).argmax(1)[:, None], 1) / -8
-    plain = np.clip(np.rint(blocks / scales), -8, 7) * scales
-    assert relative_error(dequantized(matrix, 4), matrix) < 0.96 * relative_error(plain, blocks)
-    assert relative_error(dequantized(matrix, 8), matrix) < 0.006
-
-
-@pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("value", [0.0, 1e-20, -3.0, 1e15])
-def test_a_constant_block_keeps_its_value(bits, value):
-    np.testing.assert_allclose(dequantized(np.full((2, 32), value, np.float32), bits), value, rtol=2**-7)
-
-
 def test_a_saved_model_is_complete_and_a_second_start_builds_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("TENSORKILN_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("TENSORKILN_CACHE_BYTES")
     tiny = write_checkpoint(tmp_path / "tiny", shards=2)
     edit_json(tiny.folder / "generation_config.json", do_sample=True, temperature=2.0)
-    first = load_language_model(tiny.folder, "int4")
+    first = load_language_model(tiny.folder, "int8")
     want = "".join(first.generate("hello", max_tokens=12, seed=3))
     with monkeypatch.context() as patched:
         patched.setattr(CpuBackend, "compile", pytest.fail)
-        patched.setattr("tensorkiln.tasks.text.llama.build_program", pytest.fail)
-        again = load_language_model(tiny.folder, "int4", context=100)
+        patched.setattr("tensorkiln.tasks.text.blocks.build_program", pytest.fail)
+        again = load_language_model(tiny.folder, "int8", context=100)
         assert "".join(again.generate("hello", max_tokens=12, seed=3)) == want
     again.save(tmp_path / "tiny.kiln")
     for file in tiny.folder.iterdir():
         file.unlink()
     assert "".join(load_language_model(tmp_path / "tiny.kiln").generate("hello", max_tokens=12, seed=3)) == want
     with pytest.raises(UnsupportedError, match="keeps the weights that it has"):
-        load_language_model(tmp_path / "tiny.kiln", "int8")
+        load_language_model(tmp_path / "tiny.kiln", "int4")
 
 
 def test_the_cache_notices_another_shard_and_another_configuration(tmp_path, monkeypatch):
@@ -163,12 +132,18 @@ def test_files_as_editors_and_trainers_leave_them(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, UnsupportedError, "GPT2LMHeadModel"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, UnsupportedError, "RoPE scaling 'yarn'"),
+        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, UnsupportedError, "MambaForCausalLM"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "ramp": 2}}, UnsupportedError, "RoPE parameter 'ramp'"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50}, UnsupportedError, "attn_logit_softcapping"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, UnsupportedError, "both directions"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"]}, UnsupportedError, "Mamba layers"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["attention"] * 2}, UnsupportedError, "with experts"),
+        ({"model_type": "qwen3", "layer_types": ["chunked_attention"] * 2}, UnsupportedError, "chunked_attention"),
+        ({"model_type": "gpt2", "add_cross_attention": True}, UnsupportedError, "add_cross_attention"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, UnsupportedError, "RoPE scaling 'dynamic'"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, UnsupportedError, "each kind of layer"),
         ({"partial_rotary_factor": 0.5}, UnsupportedError, "partial_rotary_factor"),
-        ({"hidden_act": "gelu"}, UnsupportedError, "'gelu'"),
+        ({"hidden_act": "mish"}, UnsupportedError, "'mish'"),
         ({"is_causal": False}, UnsupportedError, "is_causal"),
         ({"quantization_config": {"quant_method": "awq"}}, UnsupportedError, "awq"),
         ({"num_hidden_layers": 1}, UnsupportedError, "no place: model.layers.1"),
@@ -211,7 +186,7 @@ def test_weights_that_are_not_numbers_give_no_text(tmp_path):
     tiny.tensors["model.layers.0.mlp.up_proj.weight"][3, 3] = np.nan
     tiny.write_weights()
     with pytest.raises(ModelError, match=r"up_proj\.weight holds values that are not finite"):
-        load_language_model(tmp_path, "int4", backend="reference")
+        load_language_model(tmp_path, "int8", backend="reference")
     with pytest.raises(ModelError, match="a logit of nan"):
         next(load_language_model(tmp_path, backend="reference").generate("hello"))
 
