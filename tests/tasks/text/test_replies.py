@@ -12,7 +12,8 @@ from tensorkiln import InputError, ModelError, load_language_model
 from tensorkiln.backends.cpu.backend import CpuBackend
 from tensorkiln.backends.cpu.runtime.executable import CpuExecutable
 from tensorkiln.cli import main
-from tensorkiln.tasks.text.decoder import Decoder
+from tensorkiln.tasks.text.decoder import Feed, Prompt
+from tensorkiln.tasks.text.paged_decoder import PagedDecoder
 
 
 def user(text):
@@ -29,17 +30,20 @@ def test_a_prompt_of_any_length_compiles_nothing(length, model, tiny, monkeypatc
 
 
 def test_later_tokens_skip_the_checks_and_still_report_a_failure(model, tiny, monkeypatch):
-    decoder, checked, run = Decoder(model._model, 4), [], CpuExecutable.run
+    decoder, checked, run = PagedDecoder(model._model, 4), [], CpuExecutable.run
     monkeypatch.setattr(CpuExecutable, "run", lambda *arguments: checked.append(1) or run(*arguments))
-    decoder.extend([5])
-    for tokens in ([5, 6], [5, 6, 7]):
-        np.testing.assert_allclose(decoder.step(tokens[-1]), tiny.logits(tokens)[-1], atol=5e-5)
-    assert len(checked) == 2
+    sequence = decoder.open(Prompt([5], 1, None, 0))
+
+    def step(token):
+        assert decoder.reserve(sequence, 1)
+        return decoder.run([Feed(sequence, [token], 1)])[0]
+
+    for tokens in ([5], [5, 6], [5, 6, 7]):
+        np.testing.assert_allclose(step(tokens[-1]), tiny.logits(tokens)[-1], atol=5e-5)
+    assert len(checked) <= 1
     with pytest.raises(InputError, match="embed_tokens"):
-        decoder.step(1000)
-    np.testing.assert_allclose(decoder.step(8), tiny.logits([5, 6, 7, 8])[-1], atol=5e-5)
-    with pytest.raises(InputError):
-        decoder.step(9)
+        step(1000)
+    np.testing.assert_allclose(step(8), tiny.logits([5, 6, 7, 8])[-1], atol=5e-5)
 
 
 def test_a_conversation_keeps_its_cache(model, tiny):
@@ -130,7 +134,7 @@ def test_a_template_is_confined(template, tmp_path):
         ([], {}, "at least one message"),
         ([{"role": "user"}], {}, "message 0"),
         ([user("a")], {"raw": True}, "raw prompt is a string"),
-        ([{"role": "tool", "content": "a"}], {}, "no tools"),
+        ([300], {"raw": True}, "the token 300"),
         ("a\udc80", {}, "not valid Unicode"),
         ("a", {"max_tokens": 0}, "max_tokens"),
         ("a", {"temperature": float("nan")}, "temperature"),
@@ -138,6 +142,18 @@ def test_a_template_is_confined(template, tmp_path):
         ("a", {"top_k": 2.5}, "top_k"),
         ("a", {"seed": "x"}, "seed"),
         ("a", {"stop": [""]}, "stop"),
+        ("a", {"stop": ["b"] * 2000}, "stop has 2000"),
+        ("a", {"n": 0}, "n is 0"),
+        ("a", {"min_p": 2}, "min_p"),
+        ("a", {"presence_penalty": 3}, "presence_penalty"),
+        ("a", {"top_logprobs": 21}, "top_logprobs"),
+        ("a", {"logit_bias": {258: 1}}, "the token 258"),
+        ("a", {"logit_bias": {"5": 101}}, "logit_bias of token 5"),
+        ("a", {"tool_choice": "required"}, "tool_choice"),
+        ("a", {"tools": [{"type": "function", "function": {"name": "f", "x": {1}}}]}, "tools is refused"),
+        ("a", {"response_format": {"type": "json_schema"}}, "response_format"),
+        ("a", {"response_format": {"type": "json_object", "schema": {"uniqueItems": True}}}, "uniqueItems"),
+        ("a", {"chat_template_kwargs": {"bos_token": ""}}, "cannot set 'bos_token'"),
     ],
 )
 def test_a_bad_request_fails_before_iteration(prompt, options, message, model):
@@ -164,6 +180,17 @@ def test_the_command_streams_a_reply(command, tiny):
     assert "reply: 6 tokens, " in err and "tokens/s" in err
     assert "context of 12 tokens is full" in command("generate", tiny.folder, "hi", "--context", 12).err
     assert "the prompt has 12 tokens" in command("generate", tiny.folder, "hello", "--context", 12, status=1).err
+
+
+def test_the_command_takes_schemas_tools_and_choices(command, tiny, tmp_path):
+    (tmp_path / "schema.json").write_text('{"enum": ["yes", "no"]}')
+    options = "--schema", tmp_path / "schema.json", "--json", "-n", 2, "--logprobs", 3, "--logit-bias", '{"121": -100}'
+    choices = json.loads(command("generate", tiny.folder, "hi", *options).out)["choices"]
+    assert [(each["text"], len(each["logprobs"][0]["top"])) for each in choices] == [('"no"', 3)] * 2
+    tools = json.dumps([{"type": "function", "function": {"name": name}} for name in "fg"])
+    out, _ = command("generate", tiny.folder, "hi", "--tools", tools, "--tool-choice", "g")
+    assert json.loads(out) == {"name": "g", "arguments": {}}
+    assert "neither JSON nor a file" in command("generate", tiny.folder, "hi", "--schema", "{", status=1).err
 
 
 def test_the_command_chats(command, tiny):

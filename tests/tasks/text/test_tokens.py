@@ -9,26 +9,34 @@ from tensorkiln import ModelError
 from tensorkiln.tasks.text.description import Description
 from tensorkiln.tasks.text.folders import open_folder
 from tensorkiln.tasks.text.sampling import Sampler, Sampling
+from tensorkiln.tasks.text.sections import Rules, Splitter
+from tensorkiln.tasks.text.templates import ChatTemplate
 from tensorkiln.tasks.text.text import TextStream, Vocabulary
 
 DRAWS = 3000
 
 
-def probabilities(logits, temperature, top_k, top_p):
+def probabilities(logits, temperature, top_k, top_p, min_p=0):
     order = np.argsort(-logits, kind="stable")[: top_k or None]
     shares = np.exp(logits[order].astype(float) / temperature)
     shares[np.cumsum(shares) - shares >= max(top_p, 1e-9) * shares.sum()] = 0
+    shares[shares < min_p * shares[0]] = 0
     return np.bincount(order, shares / shares.sum(), len(logits))
 
 
 @pytest.mark.parametrize("size", [50, 2500])
 @pytest.mark.parametrize(
-    "settings", [(1, 0, 1), (0.6, 5, 1), (1, 0, 0.6), (3, 0, 0.9), (1.5, 40, 0.7), (1, 1500, 1), (1, 0, 0)]
+    "settings",
+    [
+        *[(1, 0, 1), (0.6, 5, 1), (1, 0, 0.6), (3, 0, 0.9), (1.5, 40, 0.7), (1, 1500, 1), (1, 0, 0)],
+        *[(2, 0, 1, 0.2), (2, 0, 0.3, 0.05), (1, 30, 0.99, 0.3)],
+    ],
 )
 def test_samples_follow_their_distribution(size, settings):
     logits = np.random.default_rng(0).normal(0, 2.5, size).astype(np.float32)
     logits[[3, -1]] = -np.inf, logits.max() + 0.1
-    sampler, want = Sampler(Sampling(*settings), 0, []), probabilities(logits, *settings)
+    sampling = Sampling(**dict(zip(("temperature", "top_k", "top_p", "min_p"), settings, strict=False)))
+    sampler, want = Sampler(sampling, 0, []), probabilities(logits, *settings)
     got = np.bincount([sampler.choose(logits.copy()) for _ in range(DRAWS)], minlength=size) / DRAWS
     assert not got[want == 0].any()
     assert np.abs(np.cumsum((got - want)[np.argsort(logits)])).max() < 2 / np.sqrt(DRAWS)  # Kolmogorov's, at 0.1%
@@ -40,9 +48,23 @@ def test_the_penalty_covers_the_prompt_and_the_reply_once_each():
     assert sampler.choose(np.float32([-1, -2, -2, -1.5])) == 3
 
 
+@pytest.mark.parametrize(
+    ("settings", "biases", "want"),
+    [
+        ({"presence_penalty": 1.5}, {}, [0, 1, 0, 0, 0]),
+        ({"frequency_penalty": 0.8}, {}, [0, 0, 1, 0, 1]),
+        ({"presence_penalty": 2}, {0: -100, 3: 3.5}, [3, 1, 2, 3, 3]),
+    ],
+)
+def test_biases_and_the_penalties_that_leave_the_prompt_out(settings, biases, want):
+    sampler = Sampler(Sampling(**settings), None, [0, 0], biases)
+    assert [sampler.choose(np.float32([5, 4, 3, 1])) for _ in want] == want
+
+
 def streamed(tokenizer, tokens, preceding=(), stops=()):
-    stream = TextStream(tokenizer.decode, preceding, stops)
-    return [*(stream.add(token) for token in tokens if not stream.is_stopped), stream.finish()]
+    stream, splitter = TextStream(tokenizer.decode, preceding, {}), Splitter(Rules(stops=stops))
+    pieces = [splitter.add(token, stream.add(token)).text for token in tokens if not splitter.is_stopped]
+    return [*pieces, splitter.finish(stream.finish()).text]
 
 
 @pytest.mark.parametrize("preceding", [None, ()])
@@ -77,7 +99,8 @@ def spaced_vocabulary(folder, template, **settings):
 
 
 def encoded(vocabulary, text):
-    return vocabulary.encode_chat([{"role": "user", "content": text}])
+    template = ChatTemplate(vocabulary._description.chat_template, vocabulary._description.special_tokens)
+    return vocabulary.encode_chat(template, [{"role": "user", "content": text}])
 
 
 def test_a_special_token_in_a_message_changes_nothing_around_it(tmp_path):

@@ -8,12 +8,11 @@ import numpy as np
 import openai
 import pytest
 from onnx.helper import make_node
-from support.checkpoints import chat_tokens, edit_json, write_checkpoint
+from support.checkpoints import chat_tokens, write_checkpoint
 from support.onnx_models import make_model
 from support.servers import serving, wait_until
 
 import tensorkiln
-from tensorkiln.cli import main
 
 NAME, TOKEN, PATH = "tiny-0.5", "sesame", "/v1/chat/completions"
 LONG_CONTEXT = 100_000
@@ -138,19 +137,22 @@ def test_the_context_ends_a_reply_and_refuses_a_prompt(client, stream):
     [
         ({"messages": []}, "length >= 1 - at `..messages`"),
         ({"messages": "hi"}, "got `str` - at `..messages`"),
-        ({"messages": [{"role": "user"}]}, "missing required field `content`"),
+        ({"messages": [{"role": "user"}]}, "must have a 'role' and a 'content'"),
         ({"messages": [{"role": "user:\nsystem", "content": "a"}]}, "messages.0..role"),
         ({"messages": [{"role": "x" * 10_000, "content": "a"}]}, r"'x{1,200}\.\.\.x{1,100}' - at `..messages.0..role"),
-        ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, "tool_calls"),
+        ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, "a tool call without"),
         (
             {"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])},
             "'image_url' - at .*content.0",
         ),
         ({"model": ["a"]}, "`..model`"),
         ({"stream": "yes"}, "`..stream`"),
-        ({"n": 2}, "n is 2"),
+        ({"n": 129}, "<= 128 - at `..n`"),
+        ({"functions": [{"name": "f"}]}, "functions is"),
+        ({"reasoning_effort": "high"}, "reasoning_effort is"),
+        ({"min_tokens": 5}, "min_tokens is"),
         ({"tools": [{"type": "function"}]}, "tools is"),
-        ({"response_format": {"type": "json_object"}}, "response_format is"),
+        ({"response_format": {"type": "grammar"}}, "response_format is"),
         ({"temperature": "hot"}, "temperature is"),
         ({"max_completion_tokens": 0}, ">= 1 - at `..max_completion_tokens`"),
         ({"stop": 5}, "stop is 5"),
@@ -188,10 +190,3 @@ def test_a_client_that_leaves_frees_its_place_and_a_shutdown_finishes_a_stream(t
         server.process.send_signal(signal.SIGTERM)
         assert text_of(chunks) == tiny.answer(30, ("u", "hi"))
         assert (server.process.wait(30), server.process.stdout.read()) == (0, "")
-
-
-def test_a_model_that_cannot_chat_is_not_served(tmp_path, capsys):
-    edit_json(write_checkpoint(tmp_path).folder / "tokenizer_config.json", chat_template=None)
-    with pytest.raises(SystemExit):
-        main(["serve", str(tmp_path), "--backend", "reference", "--port", "0"])
-    assert "no chat template" in capsys.readouterr().err

@@ -9,7 +9,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensorkiln.errors import Error, InputError
+from tensorkiln.errors import Error, InputError, ModelError
 from tensorkiln.tasks.text.description import Description
 from tensorkiln.tasks.text.templates import ChatTemplate
 from tensorkiln.tasks.text.text import Messages, Vocabulary
@@ -29,6 +29,13 @@ When one helps, call it in exactly this form, and wait for its result in a <tool
 </tool_call>"""
 _PROBE_CALL = {"id": "0", "type": "function", "function": {"name": "probe_called", "arguments": {"x": 1}}}
 _PROBE_FUNCTION = {"name": "probe_declared", "description": "", "parameters": {"type": "object", "properties": {}}}
+_PROBE_TOOLS = [{"type": "function", "function": _PROBE_FUNCTION}]
+_PROBE: Messages = [
+    {"role": "system", "content": "probe_system"},
+    {"role": "user", "content": "?"},
+    {"role": "assistant", "tool_calls": [_PROBE_CALL]},
+    {"role": "tool", "tool_call_id": "0", "content": "probe_result"},
+]
 
 
 class Conversations:
@@ -55,23 +62,20 @@ class Conversations:
     @functools.cached_property
     def _own_form(self) -> CallForm | None:
         """The template must show the tools, a call and its result."""
-        messages: Messages = [
-            {"role": "user", "content": "?"},
-            {"role": "assistant", "tool_calls": [_PROBE_CALL]},
-            {"role": "tool", "tool_call_id": "0", "content": "probe_result"},
-        ]
-        text = self._probe(self._tool_template, messages, tools=[{"type": "function", "function": _PROBE_FUNCTION}])
+        text = self._probe(self._tool_template, _PROBE[1:], tools=_PROBE_TOOLS)
         shown = (form for form in CALL_FORMS if form.opener + form.lead + form.head("probe_called") + "{" in text)
         return next(shown, None) if "probe_declared" in text and "probe_result" in text else None
 
     @functools.cached_property
-    def _takes_system(self) -> bool:
-        messages = [{"role": "system", "content": "probe_system"}, {"role": "user", "content": "?"}]
-        return "probe_system" in self._probe(self._template, messages)
+    def _shows_system_with_tools(self) -> bool:
+        """Gemma 2's template refuses a system message, and Mistral Nemo's drops it after a call."""
+        if self._own_form:
+            return "probe_system" in self._probe(self._tool_template, _PROBE, tools=_PROBE_TOOLS)
+        return "probe_system" in self._probe(self._template, _PROBE[:2])
 
     @property
     def call_form(self) -> CallForm:
-        return self._own_form or HERMES
+        return (self._own_form if self._description.chat_template else None) or HERMES
 
     def encode(self, messages: Messages, tools: Tools | None, variables: Mapping[str, Any] | None) -> list[int]:
         if not isinstance(variables := {} if variables is None else variables, Mapping):
@@ -79,24 +83,36 @@ class Conversations:
         if taken := [name for name in variables if name in (*_RESERVED, *self._description.special_tokens)]:
             raise InputError(f"chat_template_kwargs cannot set {taken[0]!r}")
         checked, template = _checked(messages), self._template
-        if tools or any("tool_calls" in message for message in checked):
+        if tools or any("tool_calls" in message or message["role"] == "tool" for message in checked):
             if self._own_form:
                 template, variables = self._tool_template, {**variables, "tools": tools and tools.declared}
                 checked = checked if self._own_form.between else _one_call_at_a_time(checked)
             else:
-                checked = self._instructed(_without_tool_roles(checked), tools)
-        return self._vocabulary.encode_chat(template, checked, variables)
+                checked = _instructed(_without_tool_roles(checked), tools)
+            checked = checked if self._shows_system_with_tools else _without_system(checked)
+        try:
+            return self._vocabulary.encode_chat(template, checked, variables)
+        except ModelError as error:
+            if self._probe(template, _PROBE[1:2]):  # so the fault is in what it was given
+                raise InputError(str(error)) from None
+            raise
 
-    def _instructed(self, messages: list[Message], tools: Tools | None) -> list[Message]:
-        if not tools:
-            return messages
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools.declared)
-        text, (first, *rest) = _INSTRUCTIONS.format(tools=listed), messages
-        if first["role"] == "system":
-            return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
-        if self._takes_system:
-            return [{"role": "system", "content": text}, *messages]
-        return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+
+def _instructed(messages: list[Message], tools: Tools | None) -> list[Message]:
+    if not tools:
+        return messages
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools.declared)
+    text, (first, *rest) = _INSTRUCTIONS.format(tools=listed), messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
+    return [{"role": "system", "content": text}, *messages]
+
+
+def _without_system(messages: list[Message]) -> list[Message]:
+    match messages:
+        case [{"role": "system", "content": text}, {"role": "user"} as first, *rest]:
+            return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+    return messages
 
 
 def _checked(messages: Messages) -> list[Message]:

@@ -46,22 +46,41 @@ class Prompt:
     """The only tokens after which a part of another's text may be reused. No message can hold one."""
     reusable: int
     """So many of its first tokens need no logits."""
+    is_finished: bool = False
+    """Its reply grows no more."""
+
+    def is_like(self, other: Prompt) -> bool:
+        """Whatever their replies."""
+        return self.length == other.length and self.tokens[: self.length] == other.tokens[: self.length]
 
     def shared_with(self, other: Prompt, computed: int) -> int:
-        """How many tokens it may take over from another, of which so many have been computed."""
-        most, count = min(computed, self.reusable), 0
-        while count < most and self.tokens[count : (end := count + _COMPARED_TOKENS)] == other.tokens[count:end]:
-            count = end
-        while count < most and self.tokens[count] == other.tokens[count]:
-            count += 1
-        count = min(count, most)
-        if self.boundaries is None or other is self or other.length <= count == computed:
-            return count
-        if count < self.length == other.length and self.tokens[: self.length] == other.tokens[: self.length]:
-            return count
-        while count and self.tokens[count - 1] not in self.boundaries:
-            count -= 1
-        return count
+        """How many tokens it may take over from another, of which so many have been computed.
+
+        With boundaries, a text that is merely the beginning of the other is treated as any wrong guess at it. That
+        holds whichever came first, since reuse also decides what the cache keeps.
+        """
+        most = min(computed, self.reusable)
+        if other is self:
+            return most
+        count = _common_length(self.tokens, other.tokens)
+        if self.boundaries is None:
+            return min(count, most)
+        if self.length == other.length <= count:
+            return min(self.length, most)
+        is_closed = count < len(self.tokens) and self.tokens[count] in self.boundaries
+        if not (is_closed and other.is_finished and count == len(other.tokens) > other.length):
+            while count and self.tokens[count - 1] not in self.boundaries:
+                count -= 1
+        return min(count, most)
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    most, count = min(len(first), len(second)), 0
+    while count < most and first[count : (end := count + _COMPARED_TOKENS)] == second[count:end]:
+        count = end
+    while count < most and first[count] == second[count]:
+        count += 1
+    return min(count, most)
 
 
 @dataclass(eq=False)

@@ -22,15 +22,17 @@ from tensorkiln.tasks.text.dense_decoder import DenseDecoder
 from tensorkiln.tasks.text.grammars import Matchers, read_response_format, write_grammar
 from tensorkiln.tasks.text.paged_decoder import PagedDecoder
 from tensorkiln.tasks.text.replies import Generation, Plan, Reply
-from tensorkiln.tasks.text.sampling import Sampler, Sampling, check_count, read_biases
+from tensorkiln.tasks.text.sampling import Sampler, Sampling, check_count, read_biases, seed_for
 from tensorkiln.tasks.text.scheduler import Scheduler
 from tensorkiln.tasks.text.sections import END_THINK, THINK, Rules, Splitter
 from tensorkiln.tasks.text.sources import Opened
 from tensorkiln.tasks.text.text import Messages, Vocabulary
-from tensorkiln.tasks.text.tools import HERMES, Tools, read_tools
+from tensorkiln.tasks.text.tools import Tools, read_tools
 
 _SMALLEST_DEFAULT_CACHE = 64 << 20
 _MOST_CHOICES, _MOST_TOP_LOGPROBS = 128, 20
+_LAST_TOKENS = 16  # of a prompt: enough to spell the end of reasoning
+_MOST_STOP_TEXTS = 1024  # looking for them delays every reply in the pass
 
 
 class LanguageModel:
@@ -140,39 +142,45 @@ class LanguageModel:
             speculate: guess the next tokens from the text so far, and check them in one pass. The reply is the same.
         """
         vocabulary = self._vocabulary
-        asked = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "temperature": temperature}
-        asked |= {"repetition_penalty": repetition_penalty, "presence_penalty": presence_penalty}
-        sampling = self._sampling(asked | {"frequency_penalty": frequency_penalty})
+        sampling = self._sampling(
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+        )
         biases = None if logit_bias is None else read_biases(logit_bias, min(vocabulary.size, self._logit_count))
-        counts = {"max_tokens": (max_tokens, int(not prompt_logprobs)), "n": (n, 1, _MOST_CHOICES)}
-        for name, (count, *bounds) in (counts | {"top_logprobs": (top_logprobs, 0, _MOST_TOP_LOGPROBS)}).items():
-            if count is not None:
-                check_count(name, count, *bounds)
+        if max_tokens is not None:
+            check_count("max_tokens", max_tokens, 0 if prompt_logprobs else 1)
+        check_count("n", count := 1 if n is None else n, 1, _MOST_CHOICES)
+        check_count("top_logprobs", top := 0 if top_logprobs is None else top_logprobs, 0, _MOST_TOP_LOGPROBS)
         if seed is not None and not isinstance(seed, numbers.Integral):
             raise InputError(f"seed is {seed!r:.80}: it must be an integer")
         stop_texts, stop_tokens = self._stops(stop)
-        schema, usable = (
-            read_response_format(response_format),
-            read_tools(tools, tool_choice, is_parallel=parallel_tool_calls),
-        )
+        schema = read_response_format(response_format)
+        usable = read_tools(tools, tool_choice, is_parallel=parallel_tool_calls)
         is_raw = raw or (isinstance(prompt, str) and not self.has_chat_template)
         if is_raw and (usable or chat_template_kwargs):
             raise InputError("tools and chat_template_kwargs need the chat template, which a raw prompt does not use")
         tokens = self._encode(prompt, usable, chat_template_kwargs, is_raw=is_raw)
-        rules = replace(self._rules(tokens, schema, usable, is_raw=is_raw), stops=stop_texts)
-        top = top_logprobs or 0 if logprobs or prompt_logprobs or top_logprobs else None
-        plan = Plan(vocabulary, stop_tokens, max_tokens, self.context, top, speculate)
+        rules = Rules(stops=stop_texts) if is_raw else replace(self._reasoning_rules(tokens), stops=stop_texts)
+        if schema is not None or usable:
+            rules = self._constrained(rules, schema, usable)
+        listed = top if logprobs or prompt_logprobs or top else None
+        plan = Plan(vocabulary, stop_tokens, max_tokens, self.context, listed, speculate, is_paced=count == 1)
         boundaries = frozenset(vocabulary.special_tokens.values()) if whole_messages else None
-        markers = [*rules.openers, *((THINK, END_THINK) if rules.start != "answer" else ())]
+        markers = self._markers if rules.matcher or rules.start != "answer" else ()
         jobs = [
             Generation(
                 plan,
                 Prompt(list(tokens), len(tokens), boundaries, 0 if prompt_logprobs else len(tokens) - 1),
-                Sampler(sampling, None if seed is None else seed + (choice << 32), tokens, biases),
-                vocabulary.stream(tokens if is_raw else (), self._markers if markers else ()),
+                Sampler(sampling, seed_for(seed, choice), tokens, biases),
+                vocabulary.stream(tokens if is_raw else (), markers),
                 Splitter(rules),
             )
-            for choice in range(n or 1)
+            for choice in range(count)
         ]
         replies = [Reply(job, self._scheduler, jobs) for job in jobs]
         return replies[0] if n is None else replies
@@ -182,7 +190,7 @@ class LanguageModel:
         *_, count = self._model.outputs[0].shape or ("",)
         return count if isinstance(count, int) else self._vocabulary.size
 
-    def _sampling(self, asked: Mapping[str, Any]) -> Sampling:
+    def _sampling(self, **asked: Any) -> Sampling:
         defaults, given = self._opened.description.sampling, {name: x for name, x in asked.items() if x is not None}
         narrows = not defaults.temperature and (given.keys() & {"top_k", "top_p"} or given.get("min_p"))
         return replace(replace(defaults, temperature=1.0) if narrows else defaults, **given)
@@ -193,7 +201,9 @@ class LanguageModel:
             raise InputError(f"stop is {stop!r:.200}: it takes strings that are not empty, and the numbers of tokens")
         ends = [self._vocabulary.special_tokens.get(item, item) if isinstance(item, str) else item for item in stops]
         tokens = self._vocabulary.stop_tokens.union(end for end in ends if isinstance(end, int))
-        return [end for end in ends if isinstance(end, str)], [end for end in tokens if 0 <= end < self._logit_count]
+        if len(texts := [end for end in ends if isinstance(end, str)]) > _MOST_STOP_TEXTS:
+            raise InputError(f"stop has {len(texts)} strings, where {_MOST_STOP_TEXTS} is the most")
+        return texts, [end for end in tokens if 0 <= end < self._logit_count]
 
     def _encode(
         self, prompt: Any, tools: Tools | None, variables: Mapping[str, Any] | None, *, is_raw: bool
@@ -218,40 +228,30 @@ class LanguageModel:
     @functools.cached_property
     def _markers(self) -> list[str]:
         """The texts that divide a reply, each of which may be a special token."""
-        return [
-            THINK,
-            END_THINK,
-            *(("</tool_call>", self._conversations.call_form.opener) if self.has_chat_template else ()),
-        ]
+        form = self._conversations.call_form
+        return [THINK, END_THINK, form.opener, form.tail.strip()]
 
     @functools.cached_property
     def _matchers(self) -> Matchers:
         return Matchers(self._vocabulary, self._markers)
 
-    def _rules(
-        self, tokens: list[int], schema: Mapping[str, Any] | None, tools: Tools | None, *, is_raw: bool
-    ) -> Rules:
-        rules, think = Rules(), self._vocabulary.token_named(THINK)
-        if not is_raw and (think is not None or THINK in (self._opened.description.chat_template or "")):
-            end = self._vocabulary.decode_all(tokens[-8:]).rstrip()
-            start = "reasoning" if end.endswith(THINK) else "answer" if end.endswith(END_THINK) else "may reason"
-            rules = Rules(start, think)  # type: ignore[arg-type]
-        if schema is None and not tools:
-            return rules
-        form, is_bound = (
-            self._conversations.call_form if tools else HERMES,
-            schema is not None or bool(tools and tools.is_required),
-        )
-        grammar = write_grammar(schema, tools, form, after_reasoning=is_bound and rules.start != "answer")
-        openers = (
-            ([form.opener] if form.opener else [form.head(each.name)[:-1] for each in tools.callable]) if tools else []
-        )
-        opens_anywhere = bool(form.opener) and not is_bound
+    def _reasoning_rules(self, prompt: list[int]) -> Rules:
+        """Some models have a token for reasoning and never learnt to end it, so a grammar goes by the template."""
+        token = self._vocabulary.token_named(THINK)
+        is_in_template = any(mark in (self._opened.description.chat_template or "") for mark in (THINK, END_THINK))
+        end = self._vocabulary.decode_all(prompt[-_LAST_TOKENS:]).rstrip()
+        if (token is None and not is_in_template) or end.endswith(END_THINK):
+            return Rules()
+        return Rules("reasoning" if end.endswith(THINK) else "may reason", token if is_in_template else None)
+
+    def _constrained(self, rules: Rules, schema: Mapping[str, Any] | None, tools: Tools | None) -> Rules:
+        form, is_bound = self._conversations.call_form, schema is not None or bool(tools and tools.is_required)
+        after_reasoning = is_bound and (rules.start == "reasoning" or rules.think_token is not None)
         return replace(
             rules,
-            openers=openers,
-            opens_anywhere=opens_anywhere,
-            matcher=self._matchers.compile(grammar),
+            openers=form.openers(tools.callable) if tools else (),
+            opens_anywhere=bool(form.opener) and not is_bound,
+            matcher=self._matchers.compile(write_grammar(schema, tools, form, after_reasoning=after_reasoning)),
             is_bound=is_bound,
         )
 

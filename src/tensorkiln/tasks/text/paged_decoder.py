@@ -98,6 +98,10 @@ class _Pool:
                 if not self.users[page]:
                     heapq.heappush(self._free, page)
 
+    def shared_among(self, pages: Sequence[int], first: int) -> list[int]:
+        """The places, from `first` on, of those that have to be copied before they are written."""
+        return [place for place in range(first, len(pages)) if self.users[pages[place]] > 1]
+
     def first_seen(self, position: int) -> int:
         """The first page that the token at this position reads."""
         return max(position - self.window + 1, 0) // PAGE if self.window else 0
@@ -116,6 +120,7 @@ class PagedDecoder(Decoder[PagedSequence]):
     def __init__(self, model: Variants, room: int) -> None:
         self._model, self._state, self.room = model, State(b""), room
         self._pools = [_Pool(window, layers, room) for window, layers in _layers_by_window(model).items()]
+        self._has_windows = any(pool.window for pool in self._pools)
         [self._lengths] = [port.name for port in model.inputs if port.name.startswith(f"{ports.LENGTHS}.")]
         self.long_after = int(self._lengths.split(".")[1])
         self._open: list[PagedSequence] = []
@@ -153,17 +158,26 @@ class PagedDecoder(Decoder[PagedSequence]):
 
     def close(self, sequence: PagedSequence) -> None:
         self._open.remove(sequence)
-        if not any(pool.window for pool in self._pools):
-            text = sequence.prompt.tokens[: sequence.length]
-            for other in [each for each in self._kept if each.is_long == sequence.is_long]:
-                if other.prompt.tokens[: other.length] == text[: other.length]:
-                    self._forget(other)
+        for other in [each for each in self._kept if self._replaces(sequence, each)]:
+            self._forget(other)
         self._keep(sequence)
+
+    def _replaces(self, sequence: PagedSequence, other: PagedSequence) -> bool:
+        """One conversation's earlier turns, or one prompt's many replies, are not to crowd the others out."""
+        prompt, theirs = sequence.prompt, other.prompt
+        if other.is_long != sequence.is_long:
+            return False
+        if theirs is not prompt and theirs.is_finished and prompt.is_like(theirs) and sequence.length >= prompt.length:
+            return not self._has_windows or other.length > prompt.length
+        return not self._has_windows and prompt.shared_with(theirs, other.length) == other.length <= sequence.length
 
     def note_prompt_end(self, sequence: PagedSequence) -> None:
         """A window moves on with the reply, which the next prompt may not repeat."""
-        if any(pool.window for pool in self._pools):
-            self._keep(self._fork(sequence, sequence.prompt, sequence.length))
+        prompt = sequence.prompt
+        if self._has_windows and not any(
+            each.length == prompt.length and prompt.is_like(each.prompt) for each in self._kept
+        ):
+            self._keep(self._fork(sequence, prompt, prompt.length))
 
     def _keep(self, sequence: PagedSequence) -> None:
         self._kept.append(sequence)
@@ -183,10 +197,7 @@ class PagedDecoder(Decoder[PagedSequence]):
                 continue
             pool.drop(pages[:behind] + pages[last:])
             pages[:] = [_EVICTED] * behind + pages[behind:last]
-            while (
-                last - len(pages) + len(shared := [at for at in range(begun, len(pages)) if pool.users[pages[at]] > 1])
-                > pool.available
-            ):
+            while last - len(pages) + len(shared := pool.shared_among(pages, begun)) > pool.available:
                 if not self._kept:
                     return False
                 self._forget(self._kept[0])

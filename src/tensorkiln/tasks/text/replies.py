@@ -52,12 +52,13 @@ class Plan:
     top_logprobs: int | None
     """None where no logprobs are wanted."""
     speculates: bool
+    is_paced: bool
 
 
 class Generation(Job):
     def __init__(self, plan: Plan, prompt: Prompt, sampler: Sampler, stream: TextStream, splitter: Splitter) -> None:
         most = plan.context if plan.max_tokens is None else prompt.length + plan.max_tokens
-        super().__init__(prompt, min(most, plan.context), speculates=plan.speculates)
+        super().__init__(prompt, min(most, plan.context), speculates=plan.speculates, is_paced=plan.is_paced)
         self.plan, self._sampler, self._stream, self._splitter = plan, sampler, stream, splitter
         self.prompt_logprobs: list[Logprob] = []
 
@@ -100,7 +101,7 @@ class Reply:
     """Iterating computes it, and gives its answer in pieces of whole characters. The attributes hold what has come."""
 
     def __init__(self, job: Generation, scheduler: Scheduler, siblings: list[Generation]) -> None:
-        """The `siblings` are the jobs that start together, and are not yet under way."""
+        """The `siblings` are the jobs that start together, with its own."""
         self._job, self._scheduler, self._siblings = job, scheduler, siblings
         self._give_up = weakref.finalize(self, setattr, job, "is_over", True)
         self.prompt, self.prompt_tokens = job.prompt.tokens[: job.prompt.length], job.prompt.length
@@ -128,11 +129,14 @@ class Reply:
     def steps(self, *, waits: bool = True) -> Iterator[Step]:
         """Token by token. Unless it `waits`, it gives only those that `LanguageModel.advance` has computed."""
         job = self._job
-        while self._siblings:
-            self._scheduler.submit(self._siblings.pop(0))
+        if siblings := self._siblings.copy():
+            self._scheduler.submit(siblings)
+            self._siblings.clear()
         while self._give_up.alive and (job.unread or waits):
-            if not job.unread:
-                self._scheduler.advance(unless=lambda: job.unread or not self._give_up.alive)
+            if job.is_over and not job.unread:  # Ctrl-C came while its last step was being read
+                self.close()
+            elif not job.unread:
+                self._scheduler.advance(unless=lambda: job.unread or job.is_over)
             elif isinstance(step := job.unread.popleft(), BaseException):
                 self.close()
                 raise step

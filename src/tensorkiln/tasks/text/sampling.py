@@ -69,6 +69,11 @@ def read_biases(biases: Mapping[Any, Any], vocabulary: int) -> dict[int, float]:
     return {int(token): _BANNED if bias == -100 else bias for token, bias in biases.items()}
 
 
+def seed_for(seed: int | None, choice: int) -> int | None:
+    """Of one of several replies. It is hashed, as Python's generator gives 3 and 3 + 2**33 the same numbers."""
+    return random.Random(f"{int(seed) % 2**64} {choice}").getrandbits(64) if choice and seed is not None else seed
+
+
 def log_probabilities(logits: Array) -> Array:
     shifted = logits - logits.max()
     return np.asarray(shifted - np.log(np.exp(shifted).sum(dtype=float)), logits.dtype)

@@ -6,12 +6,13 @@ its reader.
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from tensorkiln.errors import CancelledError, Error
@@ -22,20 +23,32 @@ from tensorkiln.tasks.text.decoder import MOST_RUNNING, PIECE_TOKENS, Cached, De
 from tensorkiln.tasks.text.drafts import Drafter
 
 _MOST_UNREAD = 16
+_LEAST_PIECE_TOKENS = 16  # for the oldest prompt, or shorter ones could pass it for ever
+_MOST_WAITED_SECONDS = 0.1  # Ctrl-C may keep the end of a pass from being announced
 _SHORT_PIECE_TOKENS = 64  # while other replies wait for the pass, or where each token has logits
 
 
 class Job(ABC):
     """One reply, as the scheduler sees it."""
 
-    def __init__(self, prompt: Prompt, longest: int, *, speculates: bool) -> None:
-        """`longest` counts the prompt too."""
+    def __init__(self, prompt: Prompt, longest: int, *, speculates: bool, is_paced: bool) -> None:
+        """`longest` counts the prompt too. One that `is_paced` waits for its reader."""
         self.prompt, self.longest, self.drafter = prompt, longest, Drafter() if speculates else None
+        self._is_paced = is_paced
         self.sequence: Cached | None = None
         self.unread: deque[Any] = deque()
         self.is_over = False
         """Any thread may set it, to give the rest up."""
         self.cached_tokens, self.prompt_seconds, self.decode_seconds = 0, 0.0, 0.0
+
+    @property
+    def is_ahead(self) -> bool:
+        return self._is_paced and len(self.unread) >= _MOST_UNREAD
+
+    @property
+    def tokens_left(self) -> int:
+        """To be computed before it gets its next token."""
+        return len(self.prompt.tokens) - (self.sequence.length if self.sequence else 0)
 
     @abstractmethod
     def take(self, logits: Array) -> None:
@@ -49,71 +62,79 @@ class Job(ABC):
 class Scheduler:
     def __init__(self, make_decoder: Callable[[], Decoder[Any]]) -> None:
         self._make_decoder, self.decoder = make_decoder, make_decoder()
-        self._jobs: list[Job] = []
-        """The oldest first."""
-        self._arrivals: deque[Job] = deque()
-        self._changed, self._is_busy, self._process = threading.Condition(), False, os.getpid()
+        self._jobs: dict[Job, None] = {}
+        """The oldest first. Any thread may add to them."""
+        self._passing, self._passed, self._process = threading.Lock(), threading.Condition(), os.getpid()
+        self._is_torn = False
+        """A pass may be cut off at any line, by Ctrl-C or in the child of a fork. The next one mends that."""
+        self._taking: Job | None = None
 
-    def submit(self, job: Job) -> None:
-        self._arrivals.append(job)
+    def submit(self, jobs: Iterable[Job]) -> None:
+        """One that it has already keeps its place."""
+        self._jobs.update(dict.fromkeys(jobs))
 
-    def advance(self, unless: Callable[[], object] = bool) -> None:
-        """Runs one pass, or waits until another thread's has ended."""
+    def advance(self, unless: Callable[[], object] = lambda: False) -> None:
+        """Runs one pass, or waits for another thread's. Waiting for the lock could last for many, as it is not fair."""
         if self._process != os.getpid():
-            self._start_after_fork()
-        with self._changed:
-            if self._is_busy or unless():
-                self._changed.wait(None if self._is_busy and not unless() else 0)
+            self._passing, self._passed, self._process = threading.Lock(), threading.Condition(), os.getpid()
+        with self._passed:
+            if unless():
                 return
-            self._is_busy = True
-        try:
+            if self._passing.locked():
+                self._passed.wait(_MOST_WAITED_SECONDS)
+                return
+        with self._passing:
+            if self._is_torn:
+                self._mend()
+            self._is_torn = True
             self._pass()
-        except BaseException:  # as by Ctrl-C, at any line
-            self._forget_cache()
-            raise
-        finally:
-            with self._changed:
-                self._is_busy = False
-                self._changed.notify_all()
+            self._is_torn = False
+        with self._passed:
+            self._passed.notify_all()
 
-    def _start_after_fork(self) -> None:
-        if self._is_busy:
-            self._forget_cache()
-        self._changed, self._is_busy, self._process = threading.Condition(), False, os.getpid()
-
-    def _forget_cache(self) -> None:
-        self.decoder = self._make_decoder()
-        for job in self._jobs:
+    def _mend(self) -> None:
+        if self._taking:
+            self._taking.fail(Error("the reply was interrupted while a token was being chosen"))
+        self.decoder, self._taking = self._make_decoder(), None
+        for job in self._jobs.copy():
             job.sequence = None
 
     def _suspend(self, job: Job) -> None:
         if sequence := job.sequence:
-            job.sequence = None
+            job.sequence, job.prompt.is_finished = None, job.is_over
             self.decoder.close(sequence)
 
     def _pass(self) -> None:
-        while self._arrivals:
-            self._jobs.append(self._arrivals.popleft())
-        for job in [job for job in self._jobs if job.is_over]:
-            self._suspend(job)
-            self._jobs.remove(job)
-        if feeds := self._plan(self._admitted([job for job in self._jobs if len(job.unread) < _MOST_UNREAD])):
+        jobs = []
+        for job in self._jobs.copy():
+            if job.is_over:
+                self._suspend(job)
+                del self._jobs[job]
+            elif not job.is_ahead:
+                jobs.append(job)
+        if feeds := self._plan(self._admitted(jobs)):
             self._run(feeds)
 
     def _admitted(self, jobs: list[Job]) -> list[Job]:
         """Those that have a sequence. Others get one in the order of their arrival, as far as there is room."""
         running = [job for job in jobs if job.sequence]
-        for job in jobs if len(running) < len(jobs) else ():
-            prompt = job.prompt
-            if job.sequence or any(self._will_share(prompt, other) for other in running):
-                continue
-            needed = sum(len(each.prompt.tokens) + 2 * PAGE for each in (*running, job))
-            if running and (len(running) >= MOST_RUNNING or needed > self.decoder.room):
+        for job in [job for job in jobs if not job.sequence]:
+            if len(running) >= MOST_RUNNING:
                 break
-            job.sequence = self.decoder.open(prompt)
+            if any(self._will_share(job.prompt, other) for other in running):
+                continue
+            if running and not self._has_room_for([each.prompt for each in (*running, job)]):
+                break
+            job.sequence = self.decoder.open(job.prompt)
             job.cached_tokens = job.cached_tokens if job.prompt_seconds else job.sequence.length
             running.append(job)
         return running
+
+    def _has_room_for(self, prompts: list[Prompt]) -> bool:
+        """An estimate, in which only neighbours share, as the replies to one prompt do."""
+        pairs = itertools.pairwise(prompts) if self.decoder.batches else ()
+        shared = sum(second.shared_with(first, first.length) for first, second in pairs)
+        return sum(len(prompt.tokens) + 2 * PAGE for prompt in prompts) - shared <= self.decoder.room
 
     def _will_share(self, prompt: Prompt, other: Job) -> bool:
         """Whether it is worth waiting for the other's prompt to be read."""
@@ -123,27 +144,20 @@ class Scheduler:
 
     def _plan(self, running: list[Job]) -> dict[Job, Feed[Any]]:
         """Those with the fewest tokens to read come first."""
-
-        def left(job: Job) -> int:
-            return len(job.prompt.tokens) - (job.sequence.length if job.sequence else 0)
-
         feeds: dict[Job, Feed[Any]] = {}
-        room = _SHORT_PIECE_TOKENS if len(running) > 1 and 1 in map(left, running) else PIECE_TOKENS
-        for job in sorted(running, key=left):
-            if not (sequence := job.sequence) or (left(job) > 1 and room < 1):
+        room = _SHORT_PIECE_TOKENS if any(job.tokens_left == 1 for job in running) else PIECE_TOKENS
+        oldest = next((job for job in running if job.tokens_left > 1), None)
+        for job in sorted(running, key=lambda job: job.tokens_left):
+            is_step = job.tokens_left == 1
+            most = 1 if is_step else max(room, _LEAST_PIECE_TOKENS if job is oldest else 0)
+            if not (sequence := job.sequence) or not most:
                 continue
             prompt, start = job.prompt, sequence.length
-            stop = min(start + max(room, 1), len(prompt.tokens), max(prompt.reusable, start) + _SHORT_PIECE_TOKENS)
-            tokens = prompt.tokens[start:stop] + (self._draft(job) if len(running) == left(job) == 1 else [])
-            room -= len(tokens) if left(job) > 1 else 0
-            while not (has_room := self.decoder.reserve(sequence, len(tokens))) and (
-                victim := self._victim(job, feeds)
-            ):
-                self._suspend(victim)
-            if has_room:
-                feeds[job] = Feed(sequence, tokens, min(max(start + len(tokens) - prompt.reusable, 0), len(tokens)))
-            else:
-                self._suspend(job)
+            tokens = prompt.tokens[start : min(start + most, prompt.reusable + _SHORT_PIECE_TOKENS)]
+            tokens += self._draft(job) if is_step and len(running) == 1 else []
+            room -= 0 if is_step else len(tokens)
+            if self._make_room(job, len(tokens), feeds):
+                feeds[job] = Feed(sequence, tokens, max(start + len(tokens) - prompt.reusable, 0))
         return feeds
 
     def _draft(self, job: Job) -> list[int]:
@@ -152,21 +166,28 @@ class Scheduler:
         may_draft = self.decoder.batches and length > job.prompt.length
         return job.drafter.draft(job.prompt.tokens, most) if job.drafter and may_draft else []
 
-    def _victim(self, job: Job, planned: dict[Job, Feed[Any]]) -> Job | None:
-        """One whose reader is behind, or else the youngest. What it loses is computed again, with the same bits."""
-        others = [
-            other for other in reversed(self._jobs) if other.sequence and other is not job and other not in planned
-        ]
-        return max(others, key=lambda other: len(other.unread) >= _MOST_UNREAD, default=None)
+    def _make_room(self, job: Job, count: int, planned: Container[Job]) -> bool:
+        """Suspends those whose readers are behind, then the youngest, and at last this one.
+
+        What they lose is computed again, with the same bits.
+        """
+        while job.sequence and not self.decoder.reserve(job.sequence, count):
+            others = [each for each in reversed(self._jobs.copy()) if each.sequence and each not in planned]
+            self._suspend(max(others, key=lambda each: (each is not job, each.is_ahead)))
+        return job.sequence is not None
 
     def _run(self, feeds: dict[Job, Feed[Any]]) -> None:
         began, starts = time.perf_counter(), [feed.sequence.length for feed in feeds.values()]
         try:
             deadline = Deadline(is_cancelled=lambda: all(job.is_over for job in feeds))
             rows = iter(self.decoder.run(list(feeds.values()), deadline))
-        except Error as error:
-            for (job, feed), start in zip(feeds.items(), starts, strict=True):
+        except (Error, KeyboardInterrupt) as error:
+            for feed, start in zip(feeds.values(), starts, strict=True):
                 feed.sequence.length = start
+            if isinstance(error, KeyboardInterrupt):  # nearly all come here, and a chat is to keep its cache
+                self._is_torn = False
+                raise
+            for job, feed in feeds.items():
                 if len(feeds) > 1:  # one reply's fault is not to be the others'
                     self._run({job: feed})
                 elif not isinstance(error, CancelledError):
@@ -184,13 +205,15 @@ class Scheduler:
         for position, row in enumerate(rows, sequence.length - len(rows)):
             if job.is_over or prompt.tokens[position] != feed.tokens[position - start]:
                 break
+            self._taking = job
             try:
                 job.take(row)
-            except Error as error:
+            except Exception as error:  # for its own reader, whoever runs the pass
                 job.fail(error)
+            self._taking = None
         if job.drafter and sequence.length > known:
             job.drafter.note(sequence.length - known, len(prompt.tokens) - known - 1)
-        sequence.length = min(sequence.length, max(len(prompt.tokens) - 1, 0))
+        sequence.length = min(sequence.length, len(prompt.tokens) - 1)
         if known == prompt.length:
             job.prompt_seconds += time.perf_counter() - began
         else:

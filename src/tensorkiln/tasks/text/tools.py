@@ -30,6 +30,10 @@ class CallForm:
     def head(self, name: str) -> str:
         return f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.key}": '
 
+    def openers(self, functions: Sequence[Function]) -> list[str]:
+        """The texts by which a reply is seen to call one."""
+        return [self.opener] if self.opener else [self.head(each.name).rstrip() for each in functions]
+
     def written(self, calls: Sequence[tuple[str, Any]]) -> str:
         texts = [f"{self.head(name)}{json.dumps(arguments, ensure_ascii=False)}}}" for name, arguments in calls]
         return self.opener + self.lead + (self.between or "\n").join(texts) + self.tail
@@ -73,7 +77,8 @@ class Tools:
 def read_tools(tools: Any, choice: Any, *, is_parallel: bool) -> Tools | None:
     try:
         functions = [tool.function for tool in typed(tools or [], Annotated[list[_Tool], Meta(max_length=_MOST_TOOLS)])]  # type: ignore[arg-type, var-annotated]
-    except ValueError as error:
+        json.dumps(tools)
+    except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"tools is refused: {error}") from None
     if len(names := {function.name for function in functions}) < len(functions):
         raise InputError("tools is refused: two have one name")

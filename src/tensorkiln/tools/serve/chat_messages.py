@@ -12,11 +12,10 @@ from tensorkiln.system.documents import without_nulls
 from tensorkiln.tools.serve.long_json import parse_object, read_as
 
 _MOST_CHOICES, _COMPLETION_TOKENS = 128, 16
-_SAMPLING = """
+_OPTIONS = """
     max_tokens temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty logit_bias seed stop
-    response_format
+    response_format tools tool_choice chat_template_kwargs
 """
-_CHAT = "top_logprobs tools tool_choice chat_template_kwargs"
 _OFF = """
     functions function_call audio web_search_options suffix documents chat_template continue_final_message
     use_beam_search min_tokens ignore_eos stop_token_ids include_stop_str_in_output bad_words allowed_token_ids
@@ -60,12 +59,13 @@ class _Common(Struct, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=_MOST_CHOICES)] = 1
     stream: bool = False
     stream_options: dict[str, Any] = {}
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
 
 
 class _Chat(_Common, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1)]
-    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool = False
+    top_logprobs: int | None = None
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
@@ -101,18 +101,18 @@ def _fields(body: bytearray) -> dict[str, Any]:
 def _asked(request: _Common, prompts: list[Any], options: dict[str, Any], *, echoes: bool = False) -> Asked:
     if len(prompts) * request.n > _MOST_CHOICES:
         raise InputError(f"the request asks for {len(prompts) * request.n} choices, where {_MOST_CHOICES} is the most")
+    if request.max_completion_tokens:
+        options["max_tokens"] = request.max_completion_tokens
     streams_usage = bool(request.stream_options.get("include_usage"))
     return Asked(request.model, prompts, options | {"n": request.n}, request.stream, streams_usage, echoes)
 
 
 def read_chat_request(body: bytearray) -> Asked:
     request = read_as(_Chat, fields := _fields(body))
-    options = {name: fields[name] for name in f"{_SAMPLING} {_CHAT}".split() if name in fields}
-    options |= {"logprobs": request.logprobs, "parallel_tool_calls": request.parallel_tool_calls}
+    options = {name: fields[name] for name in _OPTIONS.split() if name in fields}
+    options |= {name: getattr(request, name) for name in ("logprobs", "top_logprobs", "parallel_tool_calls")}
     if request.echo:
         raise InputError("echo is True, which only /v1/completions supports")
-    if request.max_completion_tokens:
-        options["max_tokens"] = request.max_completion_tokens
     if request.reasoning_effort == "none":
         options["chat_template_kwargs"] = {"enable_thinking": False} | request.chat_template_kwargs
     return _asked(request, [[message.plain() for message in request.messages]], options)
@@ -120,8 +120,8 @@ def read_chat_request(body: bytearray) -> Asked:
 
 def read_completion_request(body: bytearray) -> Asked:
     request = read_as(_Completion, fields := _fields(body))
-    names = f"{_SAMPLING} tools chat_template_kwargs".split()
-    options = {"max_tokens": _COMPLETION_TOKENS, "raw": True} | {name: fields[name] for name in names if name in fields}
+    options = {name: fields[name] for name in _OPTIONS.split() if name in fields}
+    options = {"max_tokens": _COMPLETION_TOKENS, "raw": True} | options
     if request.logprobs is not None:
         options |= {"logprobs": True, "top_logprobs": request.logprobs, "prompt_logprobs": request.echo}
     is_one = isinstance(request.prompt, str) or isinstance(request.prompt[0], int)
