@@ -161,7 +161,7 @@ def perplexity(options: argparse.Namespace) -> None:
 
 
 def chats(options: argparse.Namespace) -> None:
-    """Tokens a second of one chat and of four, each on a thread; and of copying a text, with and without speculation."""
+    """Tokens a second of one chat and of four, each on a thread, and of copying a text."""
     model = tensorkiln.load_language_model(options.checkpoint, "int8", threads=options.threads)
 
     def rate(questions: Sequence[str], **more: Any) -> float:

@@ -88,7 +88,7 @@ CASES = CONVERTIBLE | {
     ),
     "gemma3_text, new": _config(
         "gemma3_text",
-        **_GEMMA | {"query_pre_attn_scalar": 64},
+        **_GEMMA,
         layer_types=[FULL, SLIDING],
         tie_word_embeddings=False,
         rope_parameters={FULL: _YARN | {"rope_theta": 900.0}, SLIDING: {"rope_type": "default", "rope_theta": 50.0}},

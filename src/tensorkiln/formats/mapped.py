@@ -83,7 +83,11 @@ class MappedFile:
         """Of the bytes that it first held. The cache remembers that of a large file, as hashing takes seconds."""
         if self._digest:
             return self._digest
-        if not cache or len(self.data) < _FEWEST_REMEMBERED_BYTES or self._current_stamp() != self._stamp:
+        if (
+            not (cache and cache.limit)
+            or len(self.data) < _FEWEST_REMEMBERED_BYTES
+            or self._current_stamp() != self._stamp
+        ):
             self.check_unchanged()
         elif known := cache.read(key := self._fingerprint(), 0, lambda entry: str(entry.index["digest"])):
             self._digest, self._is_vouched = known, True

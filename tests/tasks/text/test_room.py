@@ -20,7 +20,8 @@ def test_a_long_context_costs_nothing_until_it_is_used(tmp_path):
     model = load_language_model(tiny.folder)
     assert "".join(model.generate("hi", max_tokens=3)) == tiny.answer(3, ("u", "hi"))
     [pool] = model._scheduler.decoder._pools
-    assert sum(array.nbytes for array in pool.arrays.values()) <= 256 * TOKEN_BYTES
+    starts, ends = zip(*map(np.lib.array_utils.byte_bounds, pool.arrays.values()), strict=True)
+    assert max(ends) - min(starts) <= 256 * TOKEN_BYTES
 
 
 def test_the_budget_bounds_the_context(tiny):

@@ -12,6 +12,7 @@ from tensorkiln.ir.graph import Graph, Value
 from tensorkiln.ir.program import Port, Program
 from tensorkiln.ir.types import FLOAT32, INT64
 from tensorkiln.tasks.text import ports
+from tensorkiln.tasks.text.calibration import Calibration
 from tensorkiln.tasks.text.checkpoint import Checkpoint, Stored
 from tensorkiln.tasks.text.network import Network
 from tensorkiln.tasks.text.rope import Rope
@@ -22,9 +23,10 @@ if TYPE_CHECKING:
 _BATCH, _NEW, _TOTAL = "batch_size", "sequence_length", "total_sequence_length"
 
 
-def build_program(family: Family, checkpoint: Checkpoint, format: str | None) -> Program:
+def build_program(family: Family, checkpoint: Checkpoint, format: str | None, sample: Sequence[int]) -> Program:
+    """With the tokens of a `sample`, weights are rounded so as to suit it."""
     with NativeBuilder(Graph()).active() as build:
-        logits = family.logits(net := Blocks(build, checkpoint, format))
+        logits = family.logits(net := Blocks(build, checkpoint, format, sample))
         return net.program(
             {Port(ports.LOGITS, FLOAT32, (_BATCH, _NEW, "vocabulary")): logits, **net.presents}, net.metadata
         )
@@ -33,12 +35,13 @@ def build_program(family: Family, checkpoint: Checkpoint, format: str | None) ->
 class Blocks(Network):
     """Values are [batch, tokens, width]. Only `attend` and `recall` may look from one token to another."""
 
-    def __init__(self, build: NativeBuilder, checkpoint: Checkpoint, format: str | None) -> None:
+    def __init__(self, build: NativeBuilder, checkpoint: Checkpoint, format: str | None, sample: Sequence[int]) -> None:
         super().__init__(build, checkpoint, format)
+        self.calibration = Calibration() if sample else None
         self.presents: dict[Port, Value] = {}
         self.metadata: dict[str, str] = {}
-        self.tokens = self.input(Port(ports.TOKENS, INT64, (_BATCH, _NEW)))
-        mask = self.input(Port(ports.MASK, INT64, (_BATCH, _TOTAL)))
+        self.tokens = self.input(Port(ports.TOKENS, INT64, (_BATCH, _NEW)), np.array([sample], INT64))
+        mask = self.input(Port(ports.MASK, INT64, (_BATCH, _TOTAL)), np.ones((1, len(sample)), INT64))
         build.origin = ports.MASK
         lengths, count = build("reduce", mask, combiner="add", axes=(1,)), build("size", self.tokens, axis=1)
         self._lengths = [lengths - 1, build("size", mask, axis=1)]
@@ -62,6 +65,8 @@ class Blocks(Network):
     def mixed(self, x: Value) -> Value:
         """Marks the stream after a layer's attention. From the last on, only the tokens with logits are computed."""
         self.tensors[ports.INNER_MIXED] = x
+        if self.calibration:
+            self.calibration.keep_only(x)
         return x
 
     def rotated(self, heads: Value, rope: Rope) -> Value:
@@ -90,7 +95,8 @@ class Blocks(Network):
         """`heads` are the numbers of those of the queries and of the keys, and their size."""
         (query_heads, key_heads, size), names = heads, [f"{layer}.key", f"{layer}.value"]
         shape = (_BATCH, key_heads, "past_sequence_length", size)
-        pasts = [self.input(Port(f"past_key_values.{name}", FLOAT32, shape)) for name in names]
+        empty = np.zeros((1, key_heads, 0, size), FLOAT32)
+        pasts = [self.input(Port(f"past_key_values.{name}", FLOAT32, shape), empty) for name in names]
         attributes = {"heads": query_heads, "key_heads": key_heads, "window": window, "scale": scale}
         mixed, *presents = self.build.add(
             "decoder_attention", *projections, *pasts, *self._lengths, count=3, **attributes
@@ -102,7 +108,7 @@ class Blocks(Network):
     def recall(self, x: Value, layer: int, width: int, distance: int) -> Sequence[Value]:
         """What stood 1 to `distance` positions before."""
         shape = (_BATCH, distance, width)
-        past = self.input(Port(f"past_conv.{layer}", FLOAT32, shape))
+        past = self.input(Port(f"past_conv.{layer}", FLOAT32, shape), np.zeros((1, distance, width), FLOAT32))
         *earlier, present = self.build.add("decoder_history", x, past, count=distance + 1, distance=distance)
         self.presents[Port(f"present_conv.{layer}", FLOAT32, shape)] = present
         return earlier
@@ -131,11 +137,13 @@ class Blocks(Network):
         order, inverse, bounds = build.add(
             "sort_into_groups", build("reshape", choices, -1), count=3, group_count=count
         )
-        stacks = self._expert_stacks(module, count, width, inner)
+        matrices = self._expert_matrices(module, count, width, inner)
 
         def product(rows: Value, name: str) -> Value:
-            attributes = {"format": format} if (format := stacks[name].format) else {}
-            return build("grouped_linear", rows, stacks[name].array, bounds, **attributes)
+            stack = self.stack(matrices[name], count, rows)
+            return build(
+                "grouped_linear", rows, stack.array, bounds, **({"format": stack.format} if stack.format else {})
+            )
 
         rows = build("gather", build("reshape", x, -1, width), order / chosen)
         results = product(
@@ -148,7 +156,7 @@ class Blocks(Network):
         ]
         return sum(terms[1:], terms[0])
 
-    def _expert_stacks(self, module: str, count: int, width: int, inner: int) -> dict[str, Stored]:
+    def _expert_matrices(self, module: str, count: int, width: int, inner: int) -> dict[str, dict[str, Stored]]:
         """A checkpoint has each expert's matrices, or a stack for each projection, or one for both of the first two."""
         take, shapes = self.checkpoint.take, {"gate_proj": (inner, width), "up_proj": (inner, width)}
         shapes["down_proj"] = (width, inner)
@@ -162,5 +170,5 @@ class Blocks(Network):
             else:
                 names = (f"{module}.{number}.{name}.weight" for number in range(count))
                 parts = {each: take(each, *shape) for each in names}
-            stacks[name] = self.stack(parts, count)
+            stacks[name] = parts
         return stacks

@@ -12,6 +12,7 @@ from tensorkiln.ir.program import Program
 from tensorkiln.ir.types import Array
 from tensorkiln.model.stores import cached
 from tensorkiln.model.variants import Variants
+from tensorkiln.storage.cache import Cache
 from tensorkiln.system.deadlines import Deadline
 from tensorkiln.tasks.text.sources import Opened
 
@@ -29,7 +30,8 @@ def compile_decoder(opened: Opened, backend: Backend) -> Variants:
 
         return for_decoding(opened.read(), head_size)
 
-    options = "decoder", opened.recipe, [source.digest() for source in others], head_size
+    cache = Cache.from_environment()
+    options = "decoder", opened.recipe, [source.digest(None, cache) for source in others], head_size
     variants = Variants(read, backend.caching_kernels(), cached(first, options, backend))
     variants.forget_program()
     return variants

@@ -12,9 +12,9 @@ from tensorkiln.formats.native.builder import NativeBuilder
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.program import Port, Program
 from tensorkiln.ir.types import FLOAT32, Array, UnknownType
-from tensorkiln.ops.ggml import LAYOUTS
+from tensorkiln.tasks.text.calibration import Calibration
 from tensorkiln.tasks.text.checkpoint import Checkpoint, Stored
-from tensorkiln.tasks.text.rounding import encode_rows, importance_of
+from tensorkiln.tasks.text.rounding import encode_rows
 from tensorkiln.tasks.text.scratch import Scratch
 
 _CHUNK_ELEMENTS = 1 << 16  # with their codes, they stay in the level-2 cache
@@ -35,12 +35,17 @@ class Network:
         self.build, self.checkpoint, self._format = build, checkpoint, format
         self.tensors: dict[str, Value] = {}
         """The inner ones that get a name."""
+        self.calibration: Calibration | None = None
         self._inputs: list[Port] = []
         self._scratch = Scratch(4 * checkpoint.size + (1 << 24))
 
-    def input(self, port: Port) -> Value:
+    def input(self, port: Port, sample: Array | None = None) -> Value:
+        """The sample is for the calibration."""
         self._inputs.append(port)
-        return self.build.graph.add_input(UnknownType(), port.name)
+        value = self.build.graph.add_input(UnknownType(), port.name)
+        if self.calibration and sample is not None:
+            self.calibration.inputs[value] = sample
+        return value
 
     def program(self, outputs: Mapping[Port, Value], metadata: Mapping[str, str] | None = None) -> Program:
         self.checkpoint.check_all_taken()
@@ -73,7 +78,7 @@ class Network:
         if len(matrices) == 1 and first.array.ndim == 2 and not rounds:
             return first
 
-        importance = importance_of(x) if x and format and rounds and LAYOUTS[format].levels else None
+        importance = self.calibration.importance(x) if x and rounds and self.calibration else None
 
         def parts() -> Iterator[Array]:
             for name, matrix in matrices.items():
@@ -89,14 +94,14 @@ class Network:
 
         return Stored(self._scratch.keep(parts()), format if rounds else first.format)
 
-    def stack(self, matrices: Mapping[str, Stored], count: int) -> Stored:
+    def stack(self, matrices: Mapping[str, Stored], count: int, x: Value) -> Stored:
         """As so many matrices of one shape."""
         [first, *others] = matrices.values()
         if not others and (first.format or not self._format):
             return first
         if len({(each.format, each.array.dtype) for each in matrices.values()}) > 1:
             raise UnsupportedError(f"the tensors from {next(iter(matrices))} on are of several types")
-        rows = self.joined(matrices, self._format)
+        rows = self.joined(matrices, self._format, x)
         return Stored(rows.array.reshape(count, -1, rows.array.shape[-1]), rows.format)
 
     # Layers

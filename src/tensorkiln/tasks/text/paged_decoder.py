@@ -50,14 +50,18 @@ def _most_pages(window: int, tokens: int) -> int:
 class _Pool:
     """The pages of the layers that have one window. Memory is taken as they are first used, the lowest first."""
 
-    def __init__(self, window: int, layers: Sequence[Port], tokens: int) -> None:
-        self.window, self._limit = window, _most_pages(window, tokens)
-        self._whole = {}
-        for port in layers:
-            shape, dtype = (self._limit, *_page_shape(port)), np.dtype(port.dtype)
-            self._whole[port.name] = np.ndarray(
-                shape, dtype, reserve_pages(math.prod(shape) * dtype.itemsize, huge=False)
-            )
+    def __init__(self, window: int, layers: Sequence[Port], tokens: int, *, is_in_place: bool) -> None:
+        """Where runs write in place, the layers' pages alternate in one block. It then fills from its start, and so can
+        have huge pages. Each layer's array begins at its own first page, and overlaps the others'.
+        """
+        self.window, self._limit, self._whole = window, _most_pages(window, tokens), dict[str, Array]()
+        is_one_block = is_in_place and len({(port.dtype, _page_shape(port)) for port in layers}) == 1
+        self.stride = len(layers) if is_one_block else 1
+        """How far apart a layer's pages lie in its array."""
+        for group in [layers] if is_one_block else [[port] for port in layers]:
+            shape, dtype = (self._limit * self.stride, *_page_shape(group[0])), np.dtype(group[0].dtype)
+            block = np.ndarray(shape, dtype, reserve_pages(math.prod(shape) * dtype.itemsize, huge=is_one_block))
+            self._whole |= {port.name: block[place:] for place, port in enumerate(group)}
         self.arrays: dict[str, Array] = {}
         """As far as they may be used. Windows counts all of that as taken, and a GPU copies all of it."""
         self.users: list[int] = []
@@ -70,7 +74,7 @@ class _Pool:
     def take(self) -> int:
         if not self._free:
             count = min(max(2 * len(self.users), _TABLE_PAGES), self._limit)
-            arrays = {name: array[:count] for name, array in self._whole.items()}
+            arrays = {name: array[: (count - 1) * self.stride + 1] for name, array in self._whole.items()}
             for array in arrays.values():
                 commit_pages(array.reshape(-1).view(np.uint8))
             self.arrays, self._free = arrays, list(range(len(self.users), count))
@@ -81,7 +85,7 @@ class _Pool:
     def copy(self, page: int) -> int:
         twin = self.take()
         for array in self.arrays.values():
-            array[twin] = array[page]
+            array[twin * self.stride] = array[page * self.stride]
         self.drop([page])
         return twin
 
@@ -119,7 +123,10 @@ class PagedDecoder(Decoder[PagedSequence]):
 
     def __init__(self, model: Variants, room: int) -> None:
         self._model, self._state, self.room = model, State(b""), room
-        self._pools = [_Pool(window, layers, room) for window, layers in _layers_by_window(model).items()]
+        is_in_place = model.bind([]) is not None
+        self._pools = [
+            _Pool(window, layers, room, is_in_place=is_in_place) for window, layers in _layers_by_window(model).items()
+        ]
         self._has_windows = any(pool.window for pool in self._pools)
         [self._lengths] = [port.name for port in model.inputs if port.name.startswith(f"{ports.LENGTHS}.")]
         self.long_after = int(self._lengths.split(".")[1])
@@ -226,7 +233,7 @@ class PagedDecoder(Decoder[PagedSequence]):
         for place, pool in enumerate(self._pools):
             for row, feed in enumerate(feeds):
                 pages = feed.sequence.pages[place]
-                arrays[f"{ports.TABLE}.{pool.window}"][row, : len(pages)] = pages
+                arrays[f"{ports.TABLE}.{pool.window}"][row, : len(pages)] = [page * pool.stride for page in pages]
         if not rerun or (logits := rerun()) is None:
             logits, *pools = self._model.run(list(arrays.values()), self._state, deadline)
             for array, extended in zip(list(arrays.values())[-len(pools) :], pools, strict=True):

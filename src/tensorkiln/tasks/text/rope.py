@@ -120,6 +120,7 @@ def read_rope(parameters: Mapping[str, Any], head_size: int, context: int, *, ma
     size = int(head_size * part + 1e-6)
     if not size or size % 2:
         raise ValueError(f"RoPE cannot turn {size} elements of a head")
-    plain = given.rope_theta ** (-np.arange(0, size, 2) / size)
+    exponents = np.arange(0, size, 2, dtype=FLOAT32) / FLOAT32.type(size)  # rounded as when the models were trained
+    plain = 1 / (given.rope_theta ** exponents.astype(float)).astype(FLOAT32).astype(float)
     plain = np.array(_divided(plain, given.divisors)) if given.divisors else plain
     return _SCALINGS[given.rope_type](given, plain, context / given.original_max_position_embeddings)

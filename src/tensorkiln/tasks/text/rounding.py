@@ -8,12 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorkiln import graph
-from tensorkiln.ir.graph import Value
 from tensorkiln.ir.types import FLOAT16, FLOAT32, UINT8, Array
 from tensorkiln.model.model import Model
 from tensorkiln.ops.ggml import LAYOUTS
 from tensorkiln.ops.packed import LARGEST_ROUNDED
-from tensorkiln.ops.unresolved import operator_of
 
 _REACHES = (*np.linspace(0.82, 1.18, 13), *np.linspace(-0.78, -1.0, 7))
 """Where a block's largest weight is tried, as a share of the lowest level. Beyond 1 it is clipped, for finer steps."""
@@ -36,7 +34,7 @@ def encode_rows(rows: Array, format: str, importance: Array | None = None) -> Ar
         if not np.isfinite((peaks := np.abs(weights).max(0)).astype(FLOAT16)).all():
             raise OverflowError
     if layout.levels:
-        shares = by_block(np.ones((1, rows.shape[1])) if importance is None else importance[None] / importance.max())
+        shares = by_block(np.ones((1, rows.shape[1])) if importance is None else importance[None])
         feeds = {"weights": weights, "shares": np.tile(np.maximum(shares, 1e-8), len(rows))}
         scales, codes = _search(layout.levels, layout.elements).run(feeds).values()
     else:
@@ -75,28 +73,3 @@ def _search(levels: tuple[int, ...], size: int) -> Model:
 
     blocks = graph.input("float32", (size, "blocks"))
     return graph.build(best, weights=blocks, shares=blocks)
-
-
-def importance_of(x: Value) -> Array | None:
-    """A guess at each channel's mean square, from the weights that make it, with no data. None where nothing tells."""
-    if not (node := x.producer):
-        return None
-    first, *others = node.inputs
-    constants, operator = [each.constant for each in others if each.constant is not None], operator_of(node)
-    if operator.name in ("rms_norm", "layer_norm") and constants:
-        return np.asarray(sum(np.square(each, dtype=float) for each in constants) + _TINY)
-    if operator.name == "decoder_attention" and (values := importance_of(others[1])) is not None:
-        heads, key_heads = operator.attributes["heads"], operator.attributes["key_heads"]
-        return values.reshape(key_heads, 1, -1).repeat(heads // key_heads, 1).ravel()
-    if operator.name == "ggml_linear" and (given := importance_of(first)) is not None:
-        layout, [payload] = LAYOUTS[operator.attributes["format"]], constants
-        halves = payload.reshape(len(payload), -1, layout.size)[..., layout.scale : layout.scale + 2]
-        blocks = np.add.reduceat(given / given.max(), np.arange(0, len(given), layout.elements))
-        return np.asarray(np.square(halves.view(FLOAT16)[..., 0], dtype=float) @ blocks + _TINY)
-    is_pointwise = operator.name in ("silu", "gelu", "multiply") or (operator.name in ("add", "narrow") and constants)
-    if not is_pointwise or (given := importance_of(first)) is None:
-        return None
-    if operator.name == "narrow":
-        return given[int(constants[0]) :][: int(constants[1])]
-    factor = importance_of(others[0]) if operator.name == "multiply" else None
-    return given if factor is None else given * factor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import posixpath
 from collections.abc import Callable, Sequence
@@ -11,6 +12,8 @@ from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.source import Source
 from tensorkiln.ir.program import Program
 from tensorkiln.model.reading import read_program
+from tensorkiln.model.stores import compiler_fingerprint
+from tensorkiln.storage.cache import Cache
 from tensorkiln.storage.container import is_container
 from tensorkiln.tasks.text.checkpoint import INDEX, WEIGHTS, Checkpoint, Safetensors, open_shards
 from tensorkiln.tasks.text.description import Description, interpreting, is_gguf, saved_metadata
@@ -20,8 +23,10 @@ from tensorkiln.tasks.text.gguf.checkpoint import GgufCheckpoint
 from tensorkiln.tasks.text.gguf.file import GgufFile
 from tensorkiln.tasks.text.gguf.settings import read_config
 from tensorkiln.tasks.text.gguf.tokenizer import read_description
+from tensorkiln.tasks.text.text import Vocabulary
 
 WEIGHT_FORMATS = {"f32": None, "int8": "q8_0", "int4": "kiln4"}
+_SAMPLE_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,7 @@ def _open_file(name: str, folder: Folder | None, weights: str | None) -> Opened:
 
 def _open_gguf(file: GgufFile, weights: str | None) -> Opened:
     with interpreting(name := file.name):
-        family, description = read_family(read_config(file)), read_description(file.metadata)
+        family, description = read_family(read_config(file)), _described(file)
     file.check_tensors()
     sources, tensors, format = file.sources, file.tensors, WEIGHT_FORMATS[weights or "f32"]
     if any(tensor.stored().format for tensor in tensors.values()):
@@ -93,7 +98,7 @@ def _open_gguf(file: GgufFile, weights: str | None) -> Opened:
     sources[0].release_pages()
 
     def read() -> Program:
-        return _build(name, family, GgufCheckpoint(sources, tensors, family.gguf_names), format)
+        return _build(name, family, description, GgufCheckpoint(sources, tensors, family.gguf_names), format)
 
     return Opened(description, read, sources, format)
 
@@ -104,12 +109,32 @@ def _open_checkpoint(folder: Folder, format: str | None) -> Opened:
         family = read_family(config)
     description, shards = Description.from_folder(folder), open_shards(folder)
     return Opened(
-        description, lambda: _build(name, family, Safetensors(shards, family.prefix), format), shards, (config, format)
+        description,
+        lambda: _build(name, family, description, Safetensors(shards, family.prefix), format),
+        shards,
+        (config, format),
     )
 
 
-def _build(name: str, family: Family, checkpoint: Checkpoint, format: str | None) -> Program:
+def _build(name: str, family: Family, description: Description, checkpoint: Checkpoint, format: str | None) -> Program:
     from tensorkiln.tasks.text.blocks import build_program  # imports the compiler
+    from tensorkiln.tasks.text.calibration import sample_text
 
+    text = sample_text() if format == WEIGHT_FORMATS["int4"] else ""
+    sample = (
+        Vocabulary(description, len(text)).encode(text)[: min(description.context or 0, _SAMPLE_TOKENS)] if text else []
+    )
     with interpreting(name):
-        return build_program(family, checkpoint, format)
+        return build_program(family, checkpoint, format, sample)
+
+
+def _described(file: GgufFile) -> Description:
+    """Writing a large vocabulary as a tokenizer takes a second or more, so the cache keeps it."""
+    cache, source = Cache.from_environment(), file.sources[0]
+    if not cache.limit:
+        return read_description(file.metadata)
+    key = hashlib.sha256(f"{source.digest(None, cache)} {compiler_fingerprint()}".encode()).hexdigest()
+    if not (description := cache.read(key, 0, lambda entry: Description.from_metadata(entry.index, file.name))):
+        metadata = (description := read_description(file.metadata)).to_metadata()
+        cache.write(key, 0, len(description.tokenizer), lambda writer: writer.index.update(metadata))
+    return description

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx import helper
+from support.blocks import random_blocks
 from support.exports import Example, tools_for
 from support.graphs import assert_close, random_array
 from support.onnx_models import make_model
@@ -13,8 +14,14 @@ from support.onnx_models import make_model
 import tensorkiln
 from tensorkiln.backends.cpu.backend import CpuBackend
 from tensorkiln.backends.cpu.isa.target import TARGETS, can_run
+from tensorkiln.formats.native.builder import NativeBuilder
+from tensorkiln.ir.graph import Graph
 from tensorkiln.ir.narrow_types import BFLOAT16
+from tensorkiln.ir.program import Port, Program
+from tensorkiln.ir.types import UnknownType
 from tensorkiln.model.reading import read_program
+from tensorkiln.model.saving import program_bytes
+from tensorkiln.ops.paged import PAGE
 from tensorkiln.passes.specialise import specialise
 from tensorkiln.tools.export import export_program
 
@@ -106,3 +113,19 @@ def test_a_depth_that_ends_inside_a_word_stays_in_float32():
     model, _ = layers([((5, 18), (18, 7), {})], random(np.float32), random(np.float32))
     compiled = bfloat16_backend().build(specialise(read_program(model)).graph)
     assert all(type.dtype != BFLOAT16 for launch in compiled.launches for type in launch.types)
+
+
+@pytest.mark.parametrize("target", ["neon", "neon-dot"])
+def test_block_formats_and_paged_attention(tmp_path, target):
+    tools_for(target)
+    generator, formats = np.random.default_rng(0), ("q4_k", "q5_1", "q6_k", "q8_0", "iq4_nl", "kiln4")
+    feeds = {"x0": random_array(generator, (23, 512)), "heads": random_array(generator, (1, 23, 32))}
+    ports = [Port(name, x.dtype, ("rows", 512) if name == "x0" else x.shape) for name, x in feeds.items()]
+    build = NativeBuilder(Graph())
+    x, heads = (build.graph.add_input(UnknownType(), name) for name in feeds)
+    results = [build("ggml_linear", x, random_blocks(generator, each, 11), format=each) for each in formats]
+    paging = np.zeros((1, 2, 2, PAGE * 16), np.float16), np.zeros((1, 1), int), np.zeros(23, int), np.arange(23)
+    results.append(build.add("paged_attention", heads, heads, heads, *paging, count=2, key_heads=2)[0])
+    build.graph.set_outputs(results)
+    program = Program(build.graph, ports, [Port(name, None, None) for name in (*formats, "mixed")], {})
+    check(tmp_path, CpuBackend(TARGETS[target], 2), program_bytes(program), feeds, [512] * len(results))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.blocks import DEPTH, random_blocks
 from support.graphs import Case, Comparison, constant, opened, random_array
 
 from tensorkiln import builder
@@ -11,18 +12,6 @@ from tensorkiln.ops.packed import GgmlMatMul, GroupedMatMul, NarrowMatMul
 
 BEST = [name for name, target in TARGETS.items() if can_run(target) and name.endswith(("vnni", "dot"))][:1]
 EACH_DOT = pytest.mark.parametrize("target", [*BEST, *(name for name in runnable_targets() if name != "avx512")])
-DEPTH = 512
-
-
-def random_blocks(generator, format, *rows):
-    layout = LAYOUTS[format]
-    blocks = random_array(generator, (*rows, DEPTH // layout.elements, layout.size), np.uint8)
-    largest = np.abs(np.array(layout.levels or 2**layout.codes.width)).max() * (32 if layout.group_scales else 1)
-    for place in {layout.scale, layout.offset} - {None}:
-        blocks[..., place : place + 2] = np.float16(generator.normal(0, 1 / largest, (*blocks.shape[:-1], 1))).view(
-            np.uint8
-        )
-    return blocks.reshape(*rows, -1)
 
 
 def products(weights, x):
