@@ -111,7 +111,7 @@ def llama_rates(options: argparse.Namespace, file: Path) -> tuple[list[float], f
 
 def speed(options: argparse.Namespace) -> None:
     """Tokens a second, peak memory, and the time from a second start to one token. The engines take turns."""
-    bandwidth = memory_bandwidth(options.threads)
+    bandwidth = in_new_process(memory_bandwidth, options.threads)  # a program's peak of memory starts at its parent's
     print(f"{options.threads} threads read {bandwidth / 1e9:.1f} GB/s from memory\n")
 
     def rows() -> Iterable[list[str]]:

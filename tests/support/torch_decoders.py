@@ -23,6 +23,11 @@ def logits(model, tokens):
     return model(torch.tensor([tokens]), use_cache=False).logits[0]
 
 
+def exact_logits(model, tokens):
+    """In float64, so that a difference is not the sum of two roundings."""
+    return logits(copy.deepcopy(model).double(), tokens)
+
+
 def answers(model):
     """As `families.answers`. Each token comes from a pass over the whole text."""
     tokens, reply = list(PROMPT), []

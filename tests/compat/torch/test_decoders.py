@@ -31,7 +31,7 @@ def test_a_saved_model_generates_and_runs_as_any_other(case, tmp_path):
     saved = tensorkiln.load_language_model(path, backend="reference")
     assert_answers(saved, torch_decoders.answers(theirs), slice(None))
     plain, texts = tensorkiln.load(path), [PROMPT[:40], PROMPT[40:80]]
-    want = np.stack([torch_decoders.logits(theirs, text) for text in texts])
+    want = np.stack([torch_decoders.exact_logits(theirs, text) for text in texts])
     pasts = {
         port.name: np.zeros([2, *(size if isinstance(size, int) else 0 for size in port.shape[1:])], np.float32)
         for port in plain.inputs[2:]

@@ -83,7 +83,7 @@ def test_a_saved_model_is_complete_and_a_second_start_builds_nothing(tmp_path, m
     want = "".join(first.generate("hello", max_tokens=12, seed=3))
     with monkeypatch.context() as patched:
         patched.setattr(CpuBackend, "compile", pytest.fail)
-        patched.setattr("tensorkiln.tasks.text.blocks.build_program", pytest.fail)
+        patched.setattr("tensorkiln.tasks.text.cached_blocks.build_program", pytest.fail)
         again = load_language_model(tiny.folder, "int8", context=100)
         assert "".join(again.generate("hello", max_tokens=12, seed=3)) == want
     again.save(tmp_path / "tiny.kiln")
