@@ -9,6 +9,8 @@ from tensorkiln.model.loading import load
 from tensorkiln.model.model import Model
 from tensorkiln.model.preprocessing.options import Preprocessing
 from tensorkiln.model.state import State
+from tensorkiln.tasks.embedding import load_embedder, load_reranker
+from tensorkiln.tasks.speech import load_transcriber
 from tensorkiln.tasks.text import load_language_model
 from tensorkiln.tools.quantize import quantize
 
@@ -21,7 +23,10 @@ __all__ = [
     "State",
     "UnsupportedError",
     "load",
+    "load_embedder",
     "load_language_model",
+    "load_reranker",
+    "load_transcriber",
     "quantize",
 ]
 __version__ = "0.1.0"

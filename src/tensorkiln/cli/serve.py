@@ -73,7 +73,7 @@ def serve(
     A language model, given as for `generate`, answers OpenAI's /v1/chat/completions and /v1/completions.
     """
     require_packages("serving", "tensorkiln[serve]", "prometheus_client", "starlette", "uvicorn", "httptools")
-    from tensorkiln.tasks.text.description import is_language_model
+    from tensorkiln.tasks.kinds import kind_of
     from tensorkiln.tools.serve.access import Access
     from tensorkiln.tools.serve.chat import chat_routes
     from tensorkiln.tools.serve.listening import close_or_exit, listen, serve_until_stopped, url_of
@@ -94,7 +94,7 @@ def serve(
         )
         if token is None and not is_loopback:
             warnings.warn(f"there is no token, so anyone who can reach {host} can run the models", stacklevel=1)
-        language_models = {name for name, path in paths.items() if is_language_model(path)}
+        language_models = {name for name, path in paths.items() if kind_of(path) == "language_model"}
         if not language_models and (weights, context, kv_cache_bytes) != (None, None, None):
             raise Error("--kv-cache-bytes, --weights and --context apply to language models, and none is given")
         runners, repliers = [], []

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tensorkiln import builder
 from tensorkiln.composites import indexing
 from tensorkiln.ir.graph import Value
+from tensorkiln.ir.symbols import Size
 from tensorkiln.ops.paged import PAGE, PagedAttention, WritePages
 
 
@@ -29,17 +30,34 @@ def attend(
     projections: Sequence[Value], pool: Value, paging: Paging, key_heads: int, window: int | None, scale: float | None
 ) -> list[Value]:
     """The result, and the pool with the new keys and values. The projections are [1, tokens, heads * depth]."""
-    (tokens,), [depth] = paging.positions.shape, builder.fixed([projections[1].shape[-1] // key_heads])
-    keys, values = (builder.reshape(x, (tokens, key_heads, depth)) for x in projections[1:])
-    queries = builder.reshape(
-        projections[0], (tokens, key_heads, projections[0].shape[-1] // key_heads // depth, depth)
-    )
+    keys, values = (_heads(x, key_heads) for x in projections[1:])
     pages, places = paging.slots(paging.positions)
     pool, ends = builder.apply(WritePages(), pool, keys, values, pages * PAGE + places), paging.positions + 1
     starts = builder.full(ends.shape, 0, ends.dtype) if window is None else ends - window
+    return [_read(projections[0], pool, [paging.table, paging.sequences, starts, ends], scale), pool]
+
+
+def fill(pool: Value, keys: Value, values: Value) -> Value:
+    """The pool with an encoder's keys and values, of [1, positions, heads * depth], in its first pages."""
+    heads = (_heads(x, pool.shape[1]) for x in (keys, values))
+    return builder.apply(WritePages(), pool, *heads, builder.iota(keys.shape[1]))
+
+
+def attend_across(queries: Value, pool: Value, length: Value) -> Value:
+    """Each of [1, tokens, heads * depth] sees so many first positions of a pool that `fill` has written."""
+    zeros = builder.full(queries.shape[1:2], 0, length.dtype)
+    return _read(queries, pool, [builder.unsqueeze(builder.iota(pool.shape[0]), 0), zeros, zeros, zeros + length], None)
+
+
+def _heads(x: Value, count: Size) -> Value:
+    return builder.reshape(x, (x.shape[1], *builder.fixed([count, x.shape[-1] // count])))
+
+
+def _read(queries: Value, pool: Value, places: Sequence[Value], scale: float | None) -> Value:
+    heads, depth = builder.fixed([pool.shape[1], pool.shape[-1] // PAGE])
+    grouped = builder.reshape(queries, (queries.shape[1], heads, queries.shape[-1] // heads // depth, depth))
     operator = PagedAttention(1 / math.sqrt(depth) if scale is None else scale)
-    mixed = builder.apply(operator, queries, pool, paging.table, paging.sequences, starts, ends)
-    return [builder.reshape(mixed, projections[0].shape), pool]
+    return builder.reshape(builder.apply(operator, grouped, pool, *places), queries.shape)
 
 
 def recall(x: Value, pool: Value, paging: Paging, count: int) -> list[Value]:

@@ -67,6 +67,20 @@ def find(name: str) -> Path | None:
         return None
 
 
+def check_absent(name: str) -> None:
+    """Raises unless the hub has said, now or before, that it has no such file. The cache may hold part of a folder."""
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    repository, revision, file = HubName.parse(name)
+    if not try_to_load_from_cache(repository, file, revision=revision):
+        try:
+            download(name)
+        except ModelError as error:
+            cause = error.__cause__
+            if isinstance(cause, errors.LocalEntryNotFoundError) or not isinstance(cause, errors.EntryNotFoundError):
+                raise
+
+
 def download_beside(name: str, downloaded: Path, relative: str) -> Path:
     """From the same commit as the file that `download(name)` gave."""
     repository, _, file = HubName.parse(name)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 from typing import TYPE_CHECKING
 
-from tensorkiln.errors import InputError, UnsupportedError
+from tensorkiln.errors import InputError
 from tensorkiln.model.loading import choose_backend
-from tensorkiln.system.packages import require_packages
 
 if TYPE_CHECKING:
+    from tensorkiln.tasks.opened import Opened
+    from tensorkiln.tasks.text.description import Description
     from tensorkiln.tasks.text.model import LanguageModel
-    from tensorkiln.tasks.text.sources import Opened
 
 
 class ContextError(InputError):
@@ -46,11 +45,10 @@ def load_language_model(
     return LanguageModel(opened, chosen, context, kv_cache_bytes)
 
 
-def open_language_model(source: str | os.PathLike[str], weights: str | None) -> Opened:
-    """The other modules may be imported once this has found the packages that they need."""
-    require_packages("a language model", "tensorkiln[llm]", "jinja2", "safetensors", "tokenizers")
-    if not (version := importlib.import_module("tokenizers").__version__).startswith("0."):
-        raise UnsupportedError(f"language models need tokenizers before 1.0, not {version}: pip install 'tokenizers<1'")
+def open_language_model(source: str | os.PathLike[str], weights: str | None) -> Opened[Description]:
+    from tensorkiln.tasks.kinds import require_task_packages
+
+    require_task_packages("language_model")
     from tensorkiln.tasks.text.sources import open_model
 
     return open_model(os.fsdecode(source), weights)

@@ -92,10 +92,13 @@ class Checkpoint(ABC):
 
 
 class Safetensors(Checkpoint):
-    def __init__(self, shards: Sequence[Source], prefix: str = "") -> None:
-        """A model that was saved without its head lacks the `prefix` of its tensors' names."""
+    def __init__(self, shards: Sequence[Source], prefix: str = "", modules: Sequence[str] = ()) -> None:
+        """A model that was saved without its head lacks the `prefix` of its tensors' names.
+
+        The last shards may be those of other `modules`, whose names then go before their tensors'.
+        """
         self._entries: dict[str, tuple[dict[str, Any], memoryview]] = {}
-        for shard in shards:
+        for shard, module in zip(shards, [""] * (len(shards) - len(modules)) + [*modules], strict=True):
             shard.check_unchanged()
             try:  # the library checks the header against the file, but would hand over copies of the tensors
                 if shard.path and shard.includes(shard.path):
@@ -106,7 +109,9 @@ class Safetensors(Checkpoint):
                 raise ModelError(f"{shard.name} is not a safetensors file, or is cut short: {error}") from None
             start = _LENGTH_BYTES + int.from_bytes(shard.data[:_LENGTH_BYTES], "little")
             header = json.loads(bytes(shard.data[_LENGTH_BYTES:start]))
-            self._entries |= {name: (header[name], shard.data[start:]) for name in header if name != "__metadata__"}
+            for name in header.keys() - {"__metadata__"}:
+                modern = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+                self._entries[f"{module}.{modern}" if module else modern] = header[name], shard.data[start:]
         super().__init__(shards, self._entries)
         self._absent = "" if any(name.startswith(prefix) for name in self._entries) else prefix
         self.skip(r".*rotary_emb\.inv_freq")

@@ -10,11 +10,10 @@ from typing import Generic, NamedTuple, TypeVar
 from tensorkiln.backends import Backend
 from tensorkiln.ir.program import Program
 from tensorkiln.ir.types import Array
-from tensorkiln.model.stores import cached
 from tensorkiln.model.variants import Variants
-from tensorkiln.storage.cache import Cache
 from tensorkiln.system.deadlines import Deadline
-from tensorkiln.tasks.text.sources import Opened
+from tensorkiln.tasks.opened import Opened
+from tensorkiln.tasks.text.description import Description
 
 PIECE_TOKENS = 256  # enough to use each weight many times, and few enough to bound the activations' memory
 MOST_RUNNING, MOST_KEPT = 16, 32
@@ -22,19 +21,13 @@ MOST_RUNNING, MOST_KEPT = 16, 32
 _COMPARED_TOKENS = 64
 
 
-def compile_decoder(opened: Opened, backend: Backend) -> Variants:
-    head_size, (first, *others) = opened.description.head_size, opened.sources
-
-    def read() -> Program:
+def compile_decoder(opened: Opened[Description], backend: Backend) -> Variants:
+    def fit(program: Program) -> Program:
         from tensorkiln.tasks.text.interface import for_decoding  # imports the compiler
 
-        return for_decoding(opened.read(), head_size)
+        return for_decoding(program, opened.description.head_size)
 
-    cache = Cache.from_environment()
-    options = "decoder", opened.recipe, [source.digest(None, cache) for source in others], head_size
-    variants = Variants(read, backend.caching_kernels(), cached(first, options, backend))
-    variants.forget_program()
-    return variants
+    return opened.compile(backend, ("decoder", opened.description.head_size), fit)
 
 
 @dataclass(eq=False)

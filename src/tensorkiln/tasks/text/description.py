@@ -9,31 +9,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tensorkiln.errors import InputError, ModelError
-from tensorkiln.formats import GGUF_MAGIC
-from tensorkiln.formats.source import Source
-from tensorkiln.storage.container import Container, is_container
-from tensorkiln.tasks.text.folders import CONFIG, GENAI_CONFIG, Folder, names_folder
+from tensorkiln.tasks.kinds import metadata_key, saved_description
+from tensorkiln.tasks.text.folders import CONFIG, GENAI_CONFIG, TOKENIZER, TOKENIZER_CONFIG, Folder
 from tensorkiln.tasks.text.sampling import Sampling
 
-METADATA_KEY = "tensorkiln.language_model"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-
-
-def is_language_model(name: str) -> bool:
-    """Whether it names a language model's folder, a GGUF file, or a .kiln file that was saved from one."""
-    if names_folder(name):
-        return True
-    return is_gguf(source := Source(name)) or (is_container(source.data) and METADATA_KEY in saved_metadata(source))
-
-
-def is_gguf(source: Source) -> bool:
-    return source.data[: len(GGUF_MAGIC)] == GGUF_MAGIC or source.name.endswith(".gguf")
-
-
-def saved_metadata(source: Source) -> dict[str, str]:
-    container = Container(source.data, source.name)
-    with container.decoding():
-        return dict(container.index["program"]["metadata"])
 
 
 @contextmanager
@@ -48,60 +28,74 @@ def interpreting(name: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Description:
+class Tokenizing:
     tokenizer: str
     """The content of tokenizer.json."""
     chat_template: str | None
     special_tokens: dict[str, str]
     """By the names that templates use, such as "bos_token"."""
+    added_tokens: list[tuple[int, str, dict[str, bool]]] = field(default_factory=list, kw_only=True)
+    """The numbers, texts and flags that tokenizer_config.json lists, in order. tokenizer.json may lack some."""
+
+    @staticmethod
+    def read(folder: Folder, tokenizer: str | None = None) -> Tokenizing:
+        """The `tokenizer` stands in for the folder's tokenizer.json."""
+        if (tokenizer := tokenizer or folder.text(TOKENIZER)) is None:
+            advice = "`AutoTokenizer.from_pretrained(...).save_pretrained(...)` of transformers writes one"
+            raise ModelError(f"{folder.name} has no tokenizer: {TOKENIZER} is missing. {advice}")
+        older, naming = folder.json("special_tokens_map.json"), folder.json(TOKENIZER_CONFIG)
+        naming = older | naming if "added_tokens_decoder" in naming else naming | older  # as in transformers
+        with interpreting(f"the configuration in {folder.name}"):
+            added = _added_tokens(naming.get("added_tokens_decoder") or {})
+            return Tokenizing(tokenizer, _template(folder, "default"), _named_tokens(naming), added_tokens=added)
+
+
+@dataclass(frozen=True)
+class Description(Tokenizing):
     stop_tokens: list[int]
     sampling: Sampling
     context: int | None
     head_size: int | None
     """For an export that leaves it open."""
-    added_tokens: list[tuple[int, str, dict[str, bool]]] = field(default_factory=list)
-    """The numbers, texts and flags that tokenizer_config.json lists, in order. tokenizer.json may lack some."""
     tool_template: str | None = None
     """The chat template for conversations with tools, if it is another."""
 
     def to_metadata(self) -> dict[str, str]:
-        return {METADATA_KEY: json.dumps(asdict(self), ensure_ascii=False)}
+        return {metadata_key("language_model"): json.dumps(asdict(self), ensure_ascii=False)}
 
     @staticmethod
     def from_metadata(metadata: Mapping[str, str], name: str) -> Description:
-        if METADATA_KEY not in metadata:
-            raise ModelError(f"{name} holds no tokenizer: save it with `tensorkiln convert` from the model's folder")
         with interpreting(name):
-            fields = json.loads(metadata[METADATA_KEY])
+            fields = json.loads(saved_description(metadata, name, "language_model"))
             return Description(**fields | {"sampling": Sampling(**fields["sampling"])})
 
     @staticmethod
     def from_folder(folder: Folder) -> Description:
-        if (tokenizer := folder.text("tokenizer.json")) is None:
-            advice = "`AutoTokenizer.from_pretrained(...).save_pretrained(...)` of transformers writes one"
-            raise ModelError(f"{folder.name} has no tokenizer: tokenizer.json is missing. {advice}")
+        tokenizing = Tokenizing.read(folder)
         genai, generation = folder.json(GENAI_CONFIG), folder.json("generation_config.json")
-        older, naming = folder.json("special_tokens_map.json"), folder.json("tokenizer_config.json")
-        naming = older | naming if "added_tokens_decoder" in naming else naming | older  # as in transformers
         with interpreting(f"the configuration in {folder.name}"):
             config = folder.json(CONFIG) | genai.get("model", {})
-            template = folder.text("chat_template.jinja") or naming.get("chat_template")
-            named = {item["name"]: item["template"] for item in template} if isinstance(template, list) else {}
-            template = named["default"] if named else template
             ends = generation.get("eos_token_id", config.get("eos_token_id"))
             context = config.get("context_length") or config.get("max_position_embeddings") or config.get("n_positions")
             head_size = config.get("decoder", {}).get("head_size") or config.get("head_dim")
             return Description(
-                tokenizer,
-                template,
-                _named_tokens(naming),
-                [int(end) for end in (ends if isinstance(ends, list) else [ends]) if end is not None],
-                _sampling(genai.get("search") or generation),
-                context and int(context),
-                head_size and int(head_size),
-                _added_tokens(naming.get("added_tokens_decoder") or {}),
-                folder.text("additional_chat_templates/tool_use.jinja") or named.get("tool_use"),
+                **vars(tokenizing),
+                stop_tokens=[int(end) for end in (ends if isinstance(ends, list) else [ends]) if end is not None],
+                sampling=_sampling(genai.get("search") or generation),
+                context=context and int(context),
+                head_size=head_size and int(head_size),
+                tool_template=_template(folder, "tool_use"),
             )
+
+
+def _template(folder: Folder, name: str) -> str | None:
+    is_default = name == "default"
+    if own := folder.text("chat_template.jinja" if is_default else f"additional_chat_templates/{name}.jinja"):
+        return own
+    listed = None if folder.has("chat_template.jinja") else folder.json(TOKENIZER_CONFIG).get("chat_template")
+    named = {item["name"]: item["template"] for item in listed} if isinstance(listed, list) else {"default": listed}
+    template: str | None = named[name] if is_default else named.get(name)
+    return template
 
 
 def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The folder that a language model comes in, on disk or on the Hugging Face hub."""
+"""The folder that a checkpoint comes in, on disk or on the Hugging Face hub."""
 
 from __future__ import annotations
 
@@ -15,8 +15,19 @@ from tensorkiln.formats import hub
 from tensorkiln.system.documents import typed
 
 CONFIG, GENAI_CONFIG = "config.json", "genai_config.json"
+TOKENIZER, TOKENIZER_CONFIG, WORD_PIECES = "tokenizer.json", "tokenizer_config.json", "vocab.txt"
+MODULES, SETTINGS = "modules.json", "config_sentence_transformers.json"
+"""Of sentence-transformers."""
 _HUB_NAME = re.compile(r"(?:hf://|(?=[^/]+/[^/]+$))(\w[\w.-]*/\w[\w.-]*(?:@[^/]+)?)((?:/[^/]+)*)/?")
-_SMALL_FILES = ("*config.json", "*.index.json", "tokenizer.json", "special_tokens_map.json", "*.jinja")
+_SMALL_FILES: tuple[str, ...] = (
+    "*config.json",
+    "*.index.json",
+    "special_tokens_map.json",
+    "*.jinja",
+    "0_*/*.json",
+    "0_*/*.txt",
+)
+_SMALL_FILES += (TOKENIZER, WORD_PIECES, MODULES, SETTINGS)
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,15 @@ class Folder:
 
     def has(self, file: str) -> bool:
         return os.path.lexists(self.path / file)
+
+    def offers(self, file: str) -> bool:
+        """For a large one, which this downloads from the hub."""
+        return hub.find(self.location(file)) is not None if self.name.startswith(hub.SCHEME) else self.has(file)
+
+    def inner(self, path: str) -> Folder:
+        if posixpath.isabs(path) or ".." in path or "\\" in path or ":" in path:
+            raise ModelError(f"{self.name} names {path!r}, which is outside its folder")
+        return Folder(self.location(path), self.path / path) if path else self
 
     def text(self, file: str) -> str | None:
         try:
@@ -47,9 +67,9 @@ class Folder:
 
 
 def names_folder(name: str) -> bool:
-    """Whether it stands for a language model's folder, as far as can be told without the network."""
+    """Whether it stands for a checkpoint's or an export's folder, as far as can be told without the network."""
     if os.path.lexists(name):
-        return any(Path(name, file).is_file() for file in (CONFIG, GENAI_CONFIG))
+        return any(Path(name, file).is_file() for file in (CONFIG, GENAI_CONFIG, MODULES))
     match = _HUB_NAME.fullmatch(name)
     if match and name.startswith("hf://"):
         return not match[2] or name.endswith("/")
@@ -67,5 +87,5 @@ def folder_around(file: str) -> Folder:
     """An export's own folder, or the one above it, where the exports for transformers.js keep their tokenizer."""
     parent = posixpath.dirname(file) if file.startswith("hf://") else os.path.dirname(os.path.abspath(file))
     own = open_folder(parent)
-    is_nested = not own.has("tokenizer.json") and os.path.basename(parent) == "onnx"
+    is_nested = not own.has(TOKENIZER) and os.path.basename(parent) == "onnx"
     return open_folder(os.path.dirname(parent)) if is_nested else own

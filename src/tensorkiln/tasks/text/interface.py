@@ -14,13 +14,14 @@ import numpy as np
 
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.native.builder import NativeBuilder
-from tensorkiln.ir.graph import Graph, Value
+from tensorkiln.ir.graph import Value
 from tensorkiln.ir.program import Port, Program
 from tensorkiln.ir.symbols import LARGEST_EXTENT
 from tensorkiln.ir.types import FLOAT16, FLOAT32, INT64, DType, UnknownType
 from tensorkiln.ops.paged import PAGE
 from tensorkiln.ops.unresolved import operator_of
 from tensorkiln.tasks.text import ports as names
+from tensorkiln.tasks.text.blocks import keep_rows
 from tensorkiln.tasks.text.ports import CAPACITY, LENGTH, LOGITS, MASK, POSITIONS, TOKENS
 
 _PAST = re.compile(r"past_key_values(\.\d+\.(?:key|value))")
@@ -98,7 +99,7 @@ def _paged(program: Program) -> Program:
     )
     for inner, name in ((names.INNER_POSITIONS, POSITIONS), (names.INNER_LENGTHS, lengths)):
         tensors[inner].replace_with(build("unsqueeze", given(name), axes=(0,)))
-    _keep_rows(graph, tensors[names.INNER_MIXED], given(names.WANTED, ("wanted",)))
+    keep_rows(graph, tensors[names.INNER_MIXED], given(names.WANTED, ("wanted",)))
     graph.set_outputs([graph.outputs[0], *pools.values()])
     graph.remove_dead_nodes()
     graph.inputs[:] = sorted(inputs, key=pools.__contains__)
@@ -106,13 +107,6 @@ def _paged(program: Program) -> Program:
     program.outputs = [Port(name, None, None) for name in (LOGITS, *(f"extended {pool.name}" for pool in pools))]
     program.donations = {place: graph.inputs.index(pool) for place, pool in enumerate(pools, 1)}
     return program
-
-
-def _keep_rows(graph: Graph, stream: Value, wanted: Value) -> None:
-    """All that follows from the stream is computed only for the wanted tokens."""
-    build, stand_in = NativeBuilder(graph, next(node for node in graph if stream in node.inputs)), Value(UnknownType())
-    stream.replace_with(stand_in)
-    stand_in.replace_with(build("gather", stream, wanted, axis=1))
 
 
 def _only_extends(past: Value, present: Value) -> bool:

@@ -15,17 +15,18 @@ from tensorkiln.errors import InputError, ModelError
 from tensorkiln.model.variants import Variants
 from tensorkiln.system.limits import machine_memory
 from tensorkiln.system.pages import release_compiler_memory
+from tensorkiln.tasks.opened import Opened
 from tensorkiln.tasks.text import ContextError, ports
 from tensorkiln.tasks.text.conversations import Conversations
 from tensorkiln.tasks.text.decoder import MOST_KEPT, Decoder, Prompt, compile_decoder
 from tensorkiln.tasks.text.dense_decoder import DenseDecoder
+from tensorkiln.tasks.text.description import Description
 from tensorkiln.tasks.text.grammars import Matchers, read_response_format, write_grammar
 from tensorkiln.tasks.text.paged_decoder import PagedDecoder
 from tensorkiln.tasks.text.replies import Generation, Plan, Reply
 from tensorkiln.tasks.text.sampling import Sampler, Sampling, check_count, read_biases, seed_for
 from tensorkiln.tasks.text.scheduler import Scheduler
 from tensorkiln.tasks.text.sections import END_THINK, THINK, Rules, Splitter
-from tensorkiln.tasks.text.sources import Opened
 from tensorkiln.tasks.text.text import Messages, Vocabulary
 from tensorkiln.tasks.text.tools import Tools, read_tools
 
@@ -39,7 +40,12 @@ class LanguageModel:
     """`tensorkiln.load_language_model` makes one. Any number of replies may be under way at once, on any threads."""
 
     def __init__(
-        self, opened: Opened, backend: Backend, context: int | None, kv_cache_bytes: int | None, contexts: int = 1
+        self,
+        opened: Opened[Description],
+        backend: Backend,
+        context: int | None,
+        kv_cache_bytes: int | None,
+        contexts: int = 1,
     ) -> None:
         """By default the KV cache holds so many `contexts`."""
         self._opened, longest = opened, opened.description.context
@@ -57,7 +63,7 @@ class LanguageModel:
         self._room = self._tokens_in_cache(longest, kv_cache_bytes, contexts, is_exact=context is not None)
         self.context: int = min(longest, self._room)
         """The most tokens that a prompt and its reply may have together."""
-        self._vocabulary = Vocabulary(opened.description, self.context)
+        self._vocabulary = Vocabulary(opened.description, self.context, opened.description.stop_tokens)
         self._conversations = Conversations(opened.description, self._vocabulary)
         self._scheduler = Scheduler(
             functools.partial(_make_decoder, self._model, self._is_paged, self.context, self._room)

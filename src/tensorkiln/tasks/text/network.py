@@ -24,6 +24,7 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, bool]]] = {
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), ("gelu", {"approximate": True})),
     "gelu": ("gelu", {}),
     "tanh": ("tanh", {}),
+    "sigmoid": ("sigmoid", {}),
 }
 
 
@@ -110,6 +111,10 @@ class Network:
         if table.format:
             return self.build("ggml_gather", table.array, indices, format=table.format, extent=width)
         return self.build("cast", self.build("gather", table.array, indices), dtype="float32")
+
+    def looked_up(self, indices: Value, module: str, rows: int, width: int) -> Value:
+        """In a small table, which is not rounded."""
+        return self.embedded(indices, self.checkpoint.take(f"{module}.weight", rows, width), width)
 
     def product(self, x: Value, weights: Stored) -> Value:
         if weights.format:

@@ -1,12 +1,10 @@
-"""Opens a checkpoint, a GGUF, ONNX or .kiln file, as far as the compile cache needs: nothing is built yet."""
+"""Opens a language model's checkpoint, or its GGUF, ONNX or .kiln file."""
 
 from __future__ import annotations
 
 import hashlib
 import os
 import posixpath
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.source import Source
@@ -15,9 +13,11 @@ from tensorkiln.model.reading import read_program
 from tensorkiln.model.stores import compiler_fingerprint
 from tensorkiln.storage.cache import Cache
 from tensorkiln.storage.container import is_container
+from tensorkiln.tasks.kinds import folder_kind, is_gguf, saved_metadata, wrong_kind
+from tensorkiln.tasks.opened import Opened, keep_weights, weight_format
 from tensorkiln.tasks.text.checkpoint import INDEX, WEIGHTS, Checkpoint, Safetensors, open_shards
-from tensorkiln.tasks.text.description import Description, interpreting, is_gguf, saved_metadata
-from tensorkiln.tasks.text.families import Family, read_family
+from tensorkiln.tasks.text.description import Description, interpreting
+from tensorkiln.tasks.text.families import FAMILIES, Family, read_family
 from tensorkiln.tasks.text.folders import CONFIG, GENAI_CONFIG, Folder, folder_around, names_folder, open_folder
 from tensorkiln.tasks.text.gguf.checkpoint import GgufCheckpoint
 from tensorkiln.tasks.text.gguf.file import GgufFile
@@ -29,24 +29,8 @@ WEIGHT_FORMATS = {"f32": None, "int8": "q8_0", "int4": "kiln4"}
 _SAMPLE_TOKENS = 512
 
 
-@dataclass(frozen=True)
-class Opened:
-    description: Description
-    read: Callable[[], Program]
-    sources: Sequence[Source]
-    recipe: object = None
-    """What else the program depends on."""
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        from tensorkiln.model.saving import save_program
-
-        program = self.read()
-        save_program(replace(program, metadata={**program.metadata, **self.description.to_metadata()}), path)
-
-
-def open_model(name: str, weights: str | None) -> Opened:
-    if weights not in (None, *WEIGHT_FORMATS):
-        raise UnsupportedError(f"weights={weights!r}: it must be one of {', '.join(map(repr, WEIGHT_FORMATS))}")
+def open_model(name: str, weights: str | None) -> Opened[Description]:
+    format = weight_format(weights, WEIGHT_FORMATS)
     if not names_folder(name):
         if os.path.isdir(name):
             raise _no_model(name)
@@ -60,7 +44,7 @@ def open_model(name: str, weights: str | None) -> Opened:
         raise _no_model(folder.name)
     if not folder.has(WEIGHTS) and not folder.has(INDEX) and folder.has("model.onnx"):
         return _open_file(folder.location("model.onnx"), folder, weights)
-    return _open_checkpoint(folder, WEIGHT_FORMATS[weights or "f32"])
+    return _open_checkpoint(folder, format)
 
 
 def _no_model(name: str) -> ModelError:
@@ -68,19 +52,12 @@ def _no_model(name: str) -> ModelError:
     return ModelError(f"{name} is not a language model's folder: it has neither {CONFIG} nor {GENAI_CONFIG}. {advice}")
 
 
-def _keep_weights(name: str, weights: str | None) -> None:
-    if weights is not None:
-        raise UnsupportedError(
-            f"weights={weights!r} applies to float checkpoints: {name} keeps the weights that it has"
-        )
-
-
-def _open_file(name: str, folder: Folder | None, weights: str | None) -> Opened:
+def _open_file(name: str, folder: Folder | None, weights: str | None) -> Opened[Description]:
     if name.endswith((".safetensors", ".json")):
         raise UnsupportedError(f"{name} is not a GGUF, .kiln or ONNX file: name a checkpoint by its folder")
     if is_gguf(source := Source(name)):
         return _open_gguf(GgufFile(source), weights)
-    _keep_weights(name, weights)
+    keep_weights(name, weights)
     if is_container(source.data):
         description = Description.from_metadata(saved_metadata(source), name)
     else:
@@ -88,13 +65,13 @@ def _open_file(name: str, folder: Folder | None, weights: str | None) -> Opened:
     return Opened(description, lambda: read_program(source), [source])
 
 
-def _open_gguf(file: GgufFile, weights: str | None) -> Opened:
+def _open_gguf(file: GgufFile, weights: str | None) -> Opened[Description]:
     with interpreting(name := file.name):
         family, description = read_family(read_config(file)), _described(file)
     file.check_tensors()
     sources, tensors, format = file.sources, file.tensors, WEIGHT_FORMATS[weights or "f32"]
     if any(tensor.stored().format for tensor in tensors.values()):
-        _keep_weights(name, weights)
+        keep_weights(name, weights)
     sources[0].release_pages()
 
     def read() -> Program:
@@ -103,9 +80,11 @@ def _open_gguf(file: GgufFile, weights: str | None) -> Opened:
     return Opened(description, read, sources, format)
 
 
-def _open_checkpoint(folder: Folder, format: str | None) -> Opened:
+def _open_checkpoint(folder: Folder, format: str | None) -> Opened[Description]:
     config, name = folder.json(CONFIG), folder.location(CONFIG)
     with interpreting(name):
+        if config.get("model_type") not in FAMILIES and (kind := folder_kind(folder)) != "language_model":
+            raise wrong_kind(folder.name, kind, "language_model")
         family = read_family(config)
     description, shards = Description.from_folder(folder), open_shards(folder)
     return Opened(
@@ -117,7 +96,7 @@ def _open_checkpoint(folder: Folder, format: str | None) -> Opened:
 
 
 def _build(name: str, family: Family, description: Description, checkpoint: Checkpoint, format: str | None) -> Program:
-    from tensorkiln.tasks.text.blocks import build_program  # imports the compiler
+    from tensorkiln.tasks.text.cached_blocks import build_program  # imports the compiler
     from tensorkiln.tasks.text.calibration import sample_text
 
     text = sample_text() if format == WEIGHT_FORMATS["int4"] else ""

@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Tokenizer, decoders
 
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.tasks.text import ContextError
-from tensorkiln.tasks.text.description import Description
+from tensorkiln.tasks.text.description import Tokenizing
 from tensorkiln.tasks.text.templates import ChatTemplate
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
@@ -25,46 +25,46 @@ _FEW_CHARACTERS = 8  # for each token of the context; up to there, finding the l
 
 
 class Vocabulary:
-    def __init__(self, description: Description, context: int) -> None:
-        self._description, self._tokenizer, self._context = description, _parse(description), context
-        added = self._tokenizer.get_added_tokens_decoder()
+    def __init__(self, description: Tokenizing, context: int, stop_tokens: Sequence[int] = ()) -> None:
+        self._description, self.tokenizer, self._context = description, _parse(description), context
+        added = self.tokenizer.get_added_tokens_decoder()
         self.special_tokens: dict[str, int] = {token.content: at for at, token in added.items() if token.special}
         longest_first = sorted(self.special_tokens, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._alias_mark = secrets.token_hex(8)
         end = self.special_tokens.get(description.special_tokens.get("eos_token", ""))
-        self.stop_tokens = frozenset([*description.stop_tokens, *([] if end is None else [end])])
-        self._decode = functools.lru_cache(_MOST_REMEMBERED_PIECES)(self._tokenizer.decode)
+        self.stop_tokens = frozenset([*stop_tokens, *([] if end is None else [end])])
+        self._decode = functools.lru_cache(_MOST_REMEMBERED_PIECES)(self.tokenizer.decode)
 
     @functools.cached_property
     def size(self) -> int:
-        return int(self._tokenizer.get_vocab_size())
+        return int(self.tokenizer.get_vocab_size())
 
     def token_named(self, text: str) -> int | None:
-        token: int | None = self._tokenizer.token_to_id(text)
+        token: int | None = self.tokenizer.token_to_id(text)
         return token
 
     def stream(self, preceding: Sequence[int], markers: Sequence[str] = ()) -> TextStream:
         """Special tokens give no text, but for the `markers`."""
-        is_plain = isinstance(self._tokenizer.decoder, decoders.ByteLevel)
+        is_plain = isinstance(self.tokenizer.decoder, decoders.ByteLevel)
         visible = {self.special_tokens[text]: text for text in markers if text in self.special_tokens}
         return TextStream(self._decode, None if is_plain else preceding, visible)
 
     @functools.cached_property
     def token_bytes(self) -> list[bytes]:
         """What each stands for within a text."""
-        numbers = self._tokenizer.get_vocab(with_added_tokens=False)
-        added = {number: token.content.encode() for number, token in self._tokenizer.get_added_tokens_decoder().items()}
-        decode = _from_byte_level if "ByteLevel" in repr(self._tokenizer.decoder) else _from_piece
+        numbers = self.tokenizer.get_vocab(with_added_tokens=False)
+        added = {number: token.content.encode() for number, token in self.tokenizer.get_added_tokens_decoder().items()}
+        decode = _from_byte_level if "ByteLevel" in repr(self.tokenizer.decoder) else _from_piece
         found = {number: decode(text) for text, number in numbers.items()} | added
         return [found.get(number, b"") for number in range(max(found, default=-1) + 1)]
 
     def decode_all(self, tokens: Sequence[int]) -> str:
         """With the special tokens."""
-        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=False))
+        return str(self.tokenizer.decode(list(tokens), skip_special_tokens=False))
 
     def encode_part(self, text: str) -> list[int]:
-        return _encode(self._tokenizer, text)
+        return _encode(self.tokenizer, text)
 
     def _alias(self, special: str) -> str:
         return f"<{self._alias_mark}{self.special_tokens[special]}>"
@@ -82,7 +82,7 @@ class Vocabulary:
 
     @functools.cached_property
     def _longest_token(self) -> int:
-        return max(map(len, self._tokenizer.get_vocab()), default=1)
+        return max(map(len, self.tokenizer.get_vocab()), default=1)
 
     def _check_length(self, text: str) -> None:
         """Tokenising takes some hundred bytes of memory for each character, so a hopeless text is refused first."""
@@ -93,7 +93,7 @@ class Vocabulary:
     def encode(self, text: str) -> list[int]:
         """As it is: the names of special tokens stand for them, and the tokenizer may put its own in front."""
         self._check_length(text)
-        return _encode(self._tokenizer, text, is_whole=True)
+        return _encode(self.tokenizer, text, is_whole=True)
 
     def encode_chat(
         self, template: ChatTemplate, messages: Messages, variables: Mapping[str, Any] | None = None
@@ -117,13 +117,13 @@ class Vocabulary:
             raise InputError("the messages, the tools or the template's variables are nested too deeply") from None
         self._check_length(restored(text))
         if mark not in text:
-            return _encode(self._tokenizer, text)
+            return _encode(self.tokenizer, text)
         tokenizer, meanings = self._literal_tokenizer  # in one piece, as a tokenizer may put a space before each
         text = restored(self._special.sub(lambda match: self._alias(match[0]), text))
         return [meanings.get(token, token) for token in _encode(tokenizer, text)]
 
 
-def _parse(description: Description) -> Tokenizer:
+def _parse(description: Tokenizing) -> Tokenizer:
     try:
         tokenizer: Tokenizer = Tokenizer.from_str(description.tokenizer)
     except Exception as error:  # the library raises nothing more specific
@@ -134,7 +134,7 @@ def _parse(description: Description) -> Tokenizer:
     return tokenizer
 
 
-def _add_configured_tokens(tokenizer: Tokenizer, description: Description) -> None:
+def _add_configured_tokens(tokenizer: Tokenizer, description: Tokenizing) -> None:
     """Those that only tokenizer_config.json lists. What it names as the beginning and the end becomes special."""
     known = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
     if missing := [token for token in description.added_tokens if token[1] not in known]:
@@ -155,11 +155,15 @@ def _matched_like(token: AddedToken, text: str) -> AddedToken:
     return AddedToken(text, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
 
 
-def _encode(tokenizer: Tokenizer, text: str, *, is_whole: bool = False) -> list[int]:
+def check_unicode(text: str, name: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise InputError(f"the prompt is not valid Unicode: it holds {text[error.start]!a}") from None
+        raise InputError(f"{name} is not valid Unicode: it holds {text[error.start]!a}") from None
+
+
+def _encode(tokenizer: Tokenizer, text: str, *, is_whole: bool = False) -> list[int]:
+    check_unicode(text, "the prompt")
     return list(tokenizer.encode(text, add_special_tokens=is_whole).ids)
 
 

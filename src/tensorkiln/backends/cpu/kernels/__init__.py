@@ -13,6 +13,6 @@ from tensorkiln.backends.cpu.kernels import (
     selection,
     window,
 )
-from tensorkiln.backends.cpu.kernels.attention import flash, paged
+from tensorkiln.backends.cpu.kernels.attention import flash, paged, ragged
 from tensorkiln.backends.cpu.kernels.gemm import product as gemm_product
 from tensorkiln.backends.cpu.kernels.lowbit import floats, integers

@@ -69,6 +69,18 @@ def paged_attention(
 
 
 @entry()
+def fill_pages(pool: Value, key: Value, value: Value) -> Value:
+    """As `paged.fill`."""
+    return paged.fill(pool, key, value)
+
+
+@entry()
+def paged_cross_attention(query: Value, pool: Value, length: Value) -> Value:
+    """As `paged.attend_across`."""
+    return paged.attend_across(query, pool, length)
+
+
+@entry()
 def paged_history(x: Value, pool: Value, *paging: Value, distance: int) -> list[Value]:
     """As `paged.recall`."""
     return paged.recall(x, pool, paged.Paging(*paging), distance)

@@ -62,9 +62,7 @@ class Gpt2(Family, kw_only=True):
         )
         net.checkpoint.skip(r".*\.attn\.(masked_)?bias")  # the causal mask
         x, head = net.vocabulary("transformer.wte", self.vocab_size, width, is_tied=self.tie_word_embeddings)
-        x = x + net.embedded(
-            net.positions, net.checkpoint.take("transformer.wpe.weight", self.n_positions, width), width
-        )
+        x = x + net.looked_up(net.positions, "transformer.wpe", self.n_positions, width)
         for layer in range(self.n_layer):
             module, scale = f"transformer.h.{layer}", (heads / width) ** 0.5 if self.scale_attn_weights else 1.0
             scale /= layer + 1 if self.scale_attn_by_inverse_layer_idx else 1

@@ -58,7 +58,7 @@ def attention(lowering: Lowering, site: Site) -> None:
         terms = [(view if view.strides[-1] == 0 else lowering.rows(view)) for view in terms]
         terms = [view.broadcast((*batch, positions, length)) for view in terms]
         with lowering.kernel("attention", multiply_adds) as kernel:
-            _Attention(lowering, kernel, site.operator, queries, keys, values, terms, output).write(multiply_adds)
+            FlashAttention(lowering, kernel, site.operator, queries, keys, values, terms, output).write(multiply_adds)
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,9 @@ class _Running:
 
 
 @dataclass
-class _Attention:
+class FlashAttention:
+    """The keys are [..., depth, positions], and the terms [..., positions, queries]."""
+
     lowering: Lowering
     kernel: Kernel
     operator: Attention
@@ -83,7 +85,7 @@ class _Attention:
 
     def __post_init__(self) -> None:
         self.code, self.vectors = self.kernel.code, self.kernel.vectors_for(FLOAT32)
-        self.lanes = self.vectors.lanes
+        self.lanes, self.sees_all = self.vectors.lanes, not self.operator.causal
         self.depth, self.value_depth = integers([self.queries.shape[-1], self.values.shape[-1]])
         self.widest = 3 if self.kernel.target.registers > 16 else 2
         self.width = self.widest * self.lanes
@@ -98,18 +100,33 @@ class _Attention:
         padded = symbols.product(batch) * self.keys.shape[-1] * (self.depth + self.value_depth)
         for *head, block in self.kernel.tasks(grid, multiply_adds // self.lanes // 2 + padded // 2):
             first = block * self.width
-            count = smaller(self.kernel.index(length) - first, self.width)
-            queries, output = self.kernel.tensor(self.queries), self.kernel.tensor(self.output)
-            for start, column, rows, columns in self._squares(count, self.depth):
-                source, place = queries.at(*head, first + start, column), self.packed + column * self.width + start
-                self._clear_tail(place, rows, columns)
-                transpose_square(self.vectors, source, queries.strides[-2], place, self.width, rows, columns)
-            for is_wide in self.code.cases(count > self.width - self.lanes):
-                for start in [0] if is_wide else self.code.loop(0, count, self.lanes):
-                    self._attend(head, first, start, count - start, self.widest if is_wide else 1)
-            for start, column, rows, columns in self._squares(count, self.value_depth):
-                source, place = self.sums + column * self.width + start, output.at(*head, first + start, column)
-                transpose_square(self.vectors, source, self.width, place, output.strides[-2], columns, rows)
+            self.attend_block(head, first, smaller(self.kernel.index(length) - first, self.width))
+
+    def attend_block(self, head: Sequence[Index], first: Index, count: Index) -> None:
+        """For at most `width` queries."""
+        queries, output = self.kernel.tensor(self.queries), self.kernel.tensor(self.output)
+        for start, column, rows, columns in self._squares(count, self.depth):
+            source, place = queries.at(*head, first + start, column), self.packed + column * self.width + start
+            self._clear_tail(place, rows, columns)
+            transpose_square(self.vectors, source, queries.strides[-2], place, self.width, rows, columns)
+        for is_wide in self.code.cases(count > self.width - self.lanes):
+            for start in [0] if is_wide else self.code.loop(0, count, self.lanes):
+                self._attend(head, first, start, count - start, self.widest if is_wide else 1)
+        for start, column, rows, columns in self._squares(count, self.value_depth):
+            source, place = self.sums + column * self.width + start, output.at(*head, first + start, column)
+            transpose_square(self.vectors, source, self.width, place, output.strides[-2], columns, rows)
+
+    def seen_keys(self, first: Index, count: int) -> tuple[Index, Index]:
+        """The start and the end of those that any of so many queries sees."""
+        positions = self.kernel.index(self.keys.shape[-1])
+        return 0, smaller(positions, self._past + first + count) if self.operator.causal else positions
+
+    def hidden(self, key: Index, query: Index, place: int) -> Number | None:
+        """For the numbered vector of the queries from `query` on."""
+        if not self.operator.causal:
+            return None
+        earlier = self.vectors.from_index(key - query - self._past, INT32)
+        return self.vectors.lane_numbers() + place * self.lanes < earlier
 
     def _squares(self, count: Index, depth: int) -> Iterator[tuple[Index, Index, Index, Index]]:
         for start in self.code.loop(0, count, self.lanes):
@@ -130,18 +147,17 @@ class _Attention:
 
     def _attend(self, head: Sequence[Index], first: Index, start: Index, count: Index, width: int) -> None:
         """For `width` vectors of queries from lane `start` of the block that begins at query `first`."""
-        vectors, code, positions = self.vectors, self.code, self.kernel.index(self.keys.shape[-1])
-        if self.operator.causal:
-            positions = smaller(positions, self._past + first + start + width * self.lanes)
+        vectors, code, (lowest, end) = self.vectors, self.code, self.seen_keys(first + start, width * self.lanes)
+        positions = end - lowest
         is_long = symbols.upper_bound(self.keys.shape[-1]) > _KEY_RUN and positions > _KEY_RUN
         running = self._cleared(self.sums + start, width)
         for _ in code.when(is_long):
             held = self.lowering.scratch(self.kernel, FLOAT32, (self.value_depth + 2) * self.width)
             self._hold(held, self._cleared(held, width))
-        is_whole = self.keys.shape[-1] % _KEY_BLOCK == 0 and not self.operator.causal
+        is_whole = self.keys.shape[-1] % _KEY_BLOCK == 0 and self.sees_all
         for block in code.loop(0, positions, _KEY_BLOCK):
             size = _KEY_BLOCK if is_whole else smaller(positions - block, _KEY_BLOCK)
-            self._add_block(running, (*head, block, first + start), size, start, count)
+            self._add_block(running, (*head, lowest + block, first + start), size, start, count)
             for _ in code.when(is_long):
                 is_last = block + _KEY_BLOCK >= positions
                 for _ in code.when(equal((block + _KEY_BLOCK) % _KEY_RUN, 0) | is_last):
@@ -226,10 +242,8 @@ class _Attention:
             mask = None if term.strides[-1] == 0 else vectors.first(count - place * self.lanes)
             numbers.append(vectors.load(pointer, mask, term.strides[-1]))
         score = adjusted_score(self.operator, product, numbers)
-        if not self.operator.causal:
-            return score
-        earlier = vectors.from_index(position[-2] - position[-1] - self._past, INT32)
-        return (vectors.lane_numbers() + place * self.lanes < earlier).select(-np.inf, score)
+        hidden = self.hidden(position[-2], position[-1], place)
+        return score if hidden is None else hidden.select(-np.inf, score)
 
     @property
     def _past(self) -> Index:

@@ -1,0 +1,11 @@
+"""The names of an encoder's inputs and of its output, which saved files keep."""
+
+TOKENS, TYPES = "input_ids", "token_type_ids"
+"""All texts' end to end, or for an ONNX export a row for each text of one length."""
+TEXTS = "text_numbers"
+"""Each token's text."""
+BOUNDS = "bounds"
+"""Where each text begins, and where the last ends."""
+UNPOOLED = "unpooled"
+"""For each text, how many of its first tokens the pooling leaves out."""
+RESULT = "result"

@@ -1,0 +1,191 @@
+"""Takes a sound of any length through Whisper's windows.
+
+A window ends in a pause, so that no word is cut and no timestamp has to be exact. No window is told what the last one
+said, since a mistake would then repeat itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from tensorkiln.ir.types import FLOAT32, Array
+from tensorkiln.system.deadlines import Deadline, check_deadline
+from tensorkiln.tasks.speech.activity import TICKS_A_SECOND, Activity
+from tensorkiln.tasks.speech.decoding import Attempt, Rules
+from tensorkiln.tasks.speech.ports import RATE, TICK
+from tensorkiln.tasks.speech.session import Session
+
+_LEAD, _SLACK, _OMISSION = 15, 25, 50
+"""In ticks: the quiet that is left before speech, how far off a timestamp may be, and the activity after the last one
+that shows that Whisper has stopped early."""
+_FALLBACK = (0.2, 0.4, 0.6, 0.8, 1.0)
+_PHRASE, _MOST_TOKENS_A_SECOND = 4, 8
+_NO_SPEECH, _DOUBTFUL, _FEW_TOKENS = 0.6, -1.0, 8
+
+
+@dataclass(frozen=True)
+class Segment:
+    start: float
+    end: float
+    """In seconds."""
+    text: str
+    tokens: tuple[int, ...] = field(repr=False)
+    logprob: float = field(repr=False)
+    """The mean log-probability of its window's tokens."""
+    no_speech: float = field(repr=False)
+    """The model's chance that its window has no speech."""
+    temperature: float = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Transcript:
+    text: str
+    language: str | None
+    """As "en". None if none was given and nothing is said."""
+    segments: list[Segment]
+    duration: float
+    """In seconds."""
+
+
+@dataclass(frozen=True)
+class Request:
+    language: str | None
+    task: str
+    prompt: Sequence[int]
+    is_timed: bool
+    temperature: float
+    deadline: Deadline | None = None
+
+
+@dataclass
+class _Span:
+    start: int
+    tokens: list[int]
+    end: int | None = None
+
+
+class Transcription:
+    """Gives its segments as they are made."""
+
+    def __init__(
+        self,
+        blocks: Iterator[Array],
+        request: Request,
+        rules: Rules,
+        window: int,
+        session: Callable[[], AbstractContextManager[Session]],
+    ) -> None:
+        """The blocks are at Whisper's rate, and the `window` is in ticks."""
+        self._request, self._rules, self._window, self._session = request, rules, window, session
+        self.language: str | None = request.language
+        """Known from the first segment on."""
+        self.seconds: float = 0.0
+        """How far it has come."""
+        self._segments = self._transcribe(blocks)
+
+    def __iter__(self) -> Transcription:
+        return self
+
+    def __next__(self) -> Segment:
+        return next(self._segments)
+
+    def finish(self, earlier: Sequence[Segment] = ()) -> Transcript:
+        """With the rest of the segments, after the `earlier` ones that have been taken."""
+        segments = [*earlier, *self]
+        text = self._rules.text([token for segment in segments for token in segment.tokens])
+        return Transcript(text.strip(), self.language, segments, self.seconds)
+
+    def _transcribe(self, blocks: Iterator[Array]) -> Iterator[Segment]:
+        ahead, done = np.empty(0, FLOAT32), 0
+        while True:
+            while len(ahead) <= self._window * TICK and (block := next(blocks, None)) is not None:
+                ahead = np.concatenate([ahead, block])
+            if not len(ahead):
+                return
+            check_deadline(self._request.deadline)
+            is_last, window = len(ahead) <= self._window * TICK, ahead[: self._window * TICK]
+            segments, ticks = self._advance(window, done, is_last=is_last)
+            done, ahead = done + min(ticks * TICK, len(ahead)), ahead[ticks * TICK :]
+            self.seconds = done / RATE
+            yield from segments
+
+    def _advance(self, samples: Array, done: int, *, is_last: bool) -> tuple[list[Segment], int]:
+        """The segments at the beginning of these samples, and the ticks that are then dealt with."""
+        activity = Activity(samples)
+        if (first := activity.first(0, activity.length)) is None:
+            return [], activity.length if is_last else activity.length - activity.length // 8
+        if first > 2 * TICKS_A_SECOND + _LEAD and (done or not is_last):
+            return [], first - _LEAD
+        length = activity.length if is_last else activity.quietest(3 * activity.length // 4, activity.length)
+        with self._session() as session:
+            session.listen(samples[: length * TICK], self._request.deadline)
+            no_speech, language = self._rules.judge(session, self._request.deadline)
+            attempt = self._best_attempt(session, self.language or language, length)
+        spans, ticks = self._spans(attempt, activity, length)
+        words = sum(len(span.tokens) for span in spans)
+        if not spans or (no_speech > _NO_SPEECH and (attempt.logprob < _DOUBTFUL or words < _FEW_TOKENS)):
+            return [], length
+        self.language = self.language or language
+
+        def seconds(tick: int) -> float:
+            return round((done + min(tick * TICK, len(samples))) / RATE, 3)
+
+        facts = attempt.logprob, no_speech, attempt.temperature
+        return [
+            Segment(seconds(span.start), seconds(span.end or ticks), text, tuple(span.tokens), *facts)
+            for span in spans
+            if (text := self._rules.text(span.tokens).strip())
+        ], ticks
+
+    def _best_attempt(self, session: Session, language: str, ticks: int) -> Attempt:
+        request, failed = self._request, list[Attempt]()
+        preamble = self._rules.preamble(request.prompt, language, request.task, is_timed=request.is_timed)
+        for temperature in (request.temperature, *(each for each in _FALLBACK if each > request.temperature)):
+            attempt = self._rules.decode(session, preamble, temperature, request.deadline)
+            words = [token for token in attempt.tokens if token < self._rules.end]
+            phrases = [tuple(words[start : start + _PHRASE]) for start in range(len(words) - _PHRASE + 1)]
+            is_dense = not attempt.is_complete or len(words) > _MOST_TOKENS_A_SECOND * ticks / TICKS_A_SECOND
+            if not is_dense or 2 * len(set(phrases)) >= len(phrases):  # people repeat themselves too, at their own pace
+                return attempt
+            failed.append(attempt)
+        return _before_repeats(failed[0], self._rules.end)
+
+    def _spans(self, attempt: Attempt, activity: Activity, length: int) -> tuple[list[_Span], int]:
+        """Those that are kept, and the ticks that they deal with."""
+        spans = [_Span(0, [])]
+        for token in attempt.tokens:
+            time = min(token - self._rules.first_time, length)
+            if time < 0:
+                spans[-1].tokens.append(token)
+            elif spans[-1].tokens:
+                spans[-1].end = time
+                spans.append(_Span(time, []))
+            else:
+                spans[-1].start = time
+        if not spans[-1].tokens or (spans[1:] and not attempt.is_complete):
+            spans.pop()
+        ticks, reached = length, spans[-1].end if spans else None
+        if reached and reached > 2 * _SLACK and activity.count(reached + _SLACK, length) > _OMISSION:
+            spans[-1].end = ticks = activity.quietest(reached - _SLACK, reached + _SLACK, 7)
+        kept = []
+        for span in spans:
+            end = span.end or ticks
+            if span.start < ticks and activity.count(span.start - _SLACK, end + _SLACK):
+                first = activity.first(span.start, end) or 0
+                span.start = first - _LEAD if first > span.start + TICKS_A_SECOND else span.start
+                kept.append(span)
+        return kept, ticks
+
+
+def _before_repeats(attempt: Attempt, end: int) -> Attempt:
+    """Up to where it begins a phrase for the second time."""
+    places, seen = [place for place, token in enumerate(attempt.tokens) if token < end], set[tuple[int, ...]]()
+    for start, place in enumerate(places):
+        if (phrase := tuple(attempt.tokens[each] for each in places[start : start + _PHRASE])) in seen:
+            return replace(attempt, tokens=attempt.tokens[:place], is_complete=True)
+        seen.add(phrase)
+    return attempt
