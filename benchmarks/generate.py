@@ -6,19 +6,19 @@ docs/performance.md says how to get llama.cpp's programs and the files. Linux on
 import argparse
 import json
 import math
-import multiprocessing
 import os
 import re
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from measuring import in_new_process, peak_megabytes, show_table
 
 import tensorkiln
 
@@ -32,22 +32,9 @@ QUESTIONS = (
     "List the planets of the solar system, with three facts about each.",
 )
 SHORT, MIDDLE, LONG, REPLY, WINDOW = 16, 256, 4096, 64, 512
-CONTEXT = LONG + 256
+CONTEXT = LONG + 1 + REPLY
 ENDLESS = {"logit_bias": {0: -100, 2: -100}, "temperature": 0}
 """SmolLM2's end tokens are banned."""
-
-
-def show_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    for row in (heading, ["---"] * len(heading)):
-        print(f"| {' | '.join(row)} |")
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
-
-
-def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    """So that no engine's spinning threads or memory count against another."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def run_program(*command: object) -> tuple[str, float, float]:
@@ -87,7 +74,7 @@ def our_rates(file: Path, threads: int) -> tuple[list[float], float, float]:
     timed(SHORT, 1)
     short, middle = (np.median([timed(*case) for _ in range(3)], 0) for case in ((SHORT, REPLY), (MIDDLE, 0)))
     long = timed(LONG, REPLY)
-    peak = int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+    peak = peak_megabytes()
     return [middle[0], long[0], short[1], long[1]], peak, model._scheduler.decoder.bytes_for(model._model, LONG) / LONG
 
 
