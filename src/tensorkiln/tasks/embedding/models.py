@@ -74,7 +74,10 @@ class Encoder:
                     yield results
         finally:
             if cut:
-                warnings.warn(f"{cut:,} of {count:,} texts were cut at {self.max_tokens} tokens", stacklevel=4 if query is None else 3)
+                warnings.warn(
+                    f"{cut:,} of {count:,} texts were cut at {self.max_tokens} tokens",
+                    stacklevel=4 if query is None else 3,
+                )
 
 
 def _chunks(texts: Iterable[str], size: int) -> Iterator[list[str]]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,6 +31,17 @@ class Attempt:
     logprob: float
     """The mean of its tokens'."""
     temperature: float
+    is_cut: bool = False
+    """It has been shortened, as it repeated itself at every temperature."""
+
+
+class Impression(NamedTuple):
+    """What the model makes of a window before it writes."""
+
+    no_speech: float
+    language: str
+    certainty: float
+    """The chance of that language, or 0 where there is no choice."""
 
 
 class Rules:
@@ -85,11 +98,12 @@ class Rules:
     def text(self, tokens: Sequence[int]) -> str:
         return self._vocabulary.decode_all([token for token in tokens if token < self.end])
 
-    def judge(self, session: Session, deadline: Deadline | None) -> tuple[float, str]:
-        """The chance that the window has no speech, and its likeliest language."""
+    def judge(self, session: Session, deadline: Deadline | None) -> Impression:
         logits = _checked(session.logits([self.start], 0, deadline))
-        language = max(self.languages, key=lambda code: logits[self.languages[code]], default="en")
-        return float(np.exp(logits[self._no_speech] - _log_total(logits))), language
+        no_speech, among = math.exp(logits[self._no_speech] - _log_total(logits)), logits[list(self.languages.values())]
+        if not self.languages:
+            return Impression(no_speech, "en", 0.0)
+        return Impression(no_speech, list(self.languages)[among.argmax()], math.exp(among.max() - _log_total(among)))
 
     def preamble(self, prompt: Sequence[int], language: str, task: str, *, is_timed: bool) -> list[int]:
         choices = [self.languages[language], self._tasks[task]] if self.languages else []

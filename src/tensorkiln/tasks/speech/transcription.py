@@ -15,7 +15,7 @@ import numpy as np
 from tensorkiln.ir.types import FLOAT32, Array
 from tensorkiln.system.deadlines import Deadline, check_deadline
 from tensorkiln.tasks.speech.activity import TICKS_A_SECOND, Activity
-from tensorkiln.tasks.speech.decoding import Attempt, Rules
+from tensorkiln.tasks.speech.decoding import Attempt, Impression, Rules
 from tensorkiln.tasks.speech.ports import RATE, TICK
 from tensorkiln.tasks.speech.session import Session
 
@@ -24,7 +24,6 @@ _LEAD, _SLACK, _OMISSION = 15, 25, 50
 that shows that Whisper has stopped early."""
 _FALLBACK = (0.2, 0.4, 0.6, 0.8, 1.0)
 _PHRASE, _MOST_TOKENS_A_SECOND = 4, 8
-_NO_SPEECH, _DOUBTFUL, _FEW_TOKENS = 0.6, -1.0, 8
 
 
 @dataclass(frozen=True)
@@ -123,18 +122,19 @@ class Transcription:
         length = activity.length if is_last else activity.quietest(3 * activity.length // 4, activity.length)
         with self._session() as session:
             session.listen(samples[: length * TICK], self._request.deadline)
-            no_speech, language = self._rules.judge(session, self._request.deadline)
-            attempt = self._best_attempt(session, self.language or language, length)
+            impression = self._rules.judge(session, self._request.deadline)
+            attempt = self._best_attempt(session, self.language or impression.language, length)
         spans, ticks = self._spans(attempt, activity, length)
-        words = sum(len(span.tokens) for span in spans)
-        if not spans or (no_speech > _NO_SPEECH and (attempt.logprob < _DOUBTFUL or words < _FEW_TOKENS)):
+        words, seconds_active = sum(len(span.tokens) for span in spans), activity.count(0, length) / TICKS_A_SECOND
+        has_looped = attempt.temperature > self._request.temperature or attempt.is_cut
+        if not spans or _is_invented(impression, attempt.logprob, words, seconds_active, has_looped=has_looped):
             return [], length
-        self.language = self.language or language
+        self.language = self.language or impression.language
 
         def seconds(tick: int) -> float:
             return round((done + min(tick * TICK, len(samples))) / RATE, 3)
 
-        facts = attempt.logprob, no_speech, attempt.temperature
+        facts = attempt.logprob, impression.no_speech, attempt.temperature
         return [
             Segment(seconds(span.start), seconds(span.end or ticks), text, tuple(span.tokens), *facts)
             for span in spans
@@ -181,11 +181,19 @@ class Transcription:
         return kept, ticks
 
 
+def _is_invented(impression: Impression, logprob: float, tokens: int, seconds: float, *, has_looped: bool) -> bool:
+    """Whether the text is of clicks, gusts or music. No one sign will do: hard speech shows each of them too."""
+    if impression.no_speech > 0.6 and (logprob < -1 or tokens < 8):
+        return True
+    is_poor = logprob < -1.25 or has_looped or (logprob < -0.8 and tokens < 2 * seconds)
+    return is_poor and impression.no_speech > 0.15 and impression.certainty < 0.8
+
+
 def _before_repeats(attempt: Attempt, end: int) -> Attempt:
     """Up to where it begins a phrase for the second time."""
     places, seen = [place for place, token in enumerate(attempt.tokens) if token < end], set[tuple[int, ...]]()
     for start, place in enumerate(places):
         if (phrase := tuple(attempt.tokens[each] for each in places[start : start + _PHRASE])) in seen:
-            return replace(attempt, tokens=attempt.tokens[:place], is_complete=True)
+            return replace(attempt, tokens=attempt.tokens[:place], is_complete=True, is_cut=True)
         seen.add(phrase)
     return attempt
