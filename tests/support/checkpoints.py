@@ -31,14 +31,14 @@ CONFIG = {
 }
 
 
-def byte_tokenizer():
+def byte_tokenizer(special=SPECIAL_TOKENS):
     """Each byte is the token of its own number."""
     visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in visible]
     vocabulary = {chr(byte): byte for byte in visible} | {chr(256 + place): byte for place, byte in enumerate(others)}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
+    tokenizer.add_special_tokens(list(special))
     return tokenizer
 
 
