@@ -20,7 +20,7 @@ from tensorkiln.tasks.embedding.description import Kind
 from tensorkiln.tasks.text.description import interpreting
 from tensorkiln.tasks.text.families import Kind as Fields
 from tensorkiln.tasks.text.families import Size, refuse_unless
-from tensorkiln.tasks.text.folders import CONFIG, MODULES, SETTINGS, Folder
+from tensorkiln.tasks.text.folders import CONFIG, MODULES, SETTINGS, TOKENIZER_CONFIG, Folder
 
 Mode: TypeAlias = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 Task: TypeAlias = Literal["feature-extraction", "sequence-classification", "text-generation"]
@@ -31,6 +31,9 @@ _ACTIVATIONS = {"Identity": None, "Tanh": "tanh", "ReLU": "relu", "GELU": "gelu"
 _TRANSFORMER_FILES = [
     f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
 ]
+_UNSET: tuple[object, ...] = (None, {}, {"trust_remote_code": True})  # sentence-transformers ignores the last too
+_CUTTING = ("max_length", "padding", "truncation", "restore_suffix")
+"""Among a chat template's variables, these are options of the tokenizer."""
 _OUTPUTS = {"feature-extraction": "last_hidden_state", "sequence-classification": "logits", "text-generation": "logits"}
 
 
@@ -127,11 +130,13 @@ def read_modules(root: Folder, kind: Kind, pooling: str | None) -> Modules:
 
 def _implied(folder: Folder, kind: Kind, pooling: str | None) -> tuple[Folder, Transformer, list[Step]]:
     """As sentence-transformers takes a checkpoint that it did not write."""
-    config = folder.json(CONFIG)
+    config, modalities = folder.json(CONFIG), {"message": dict[str, Any]()}
     if kind == "reranker" and "ForCausalLM" in str(config.get("architectures")):
-        return folder, Transformer("text-generation", modality_config={"message": {}}), [_yes_or_no(folder)]
+        return folder, Transformer("text-generation", modality_config=modalities), [_yes_or_no(folder)]
+    if not folder.has("chat_template.jinja") and not folder.json(TOKENIZER_CONFIG).get("chat_template"):
+        modalities.clear()
     if kind == "reranker":
-        return folder, Transformer("sequence-classification"), []
+        return folder, Transformer("sequence-classification", modality_config=modalities), []
     if not pooling:
         if folder.name.startswith(hub.SCHEME):
             hub.check_absent(folder.location(MODULES))
@@ -139,7 +144,7 @@ def _implied(folder: Folder, kind: Kind, pooling: str | None) -> tuple[Folder, T
         if config.get("model_type") == "qwen3":
             raise UnsupportedError(f"{problem}. If it was trained to embed, give pooling='lasttoken'")
         warnings.warn(f"{problem}: a vector is their mean, and is not normalised. `pooling` chooses", stacklevel=1)
-    return folder, Transformer(), [Pooling(("mean",))]
+    return folder, Transformer(modality_config=modalities), [Pooling(("mean",))]
 
 
 def _yes_or_no(folder: Folder) -> LogitScore:
@@ -160,7 +165,7 @@ def _listed(root: Folder) -> tuple[Folder, Transformer, list[Step]]:
 
 def _read_transformer(folder: Folder) -> Transformer:
     file = next(filter(folder.has, _TRANSFORMER_FILES), _TRANSFORMER_FILES[0])
-    given = {name: value for name, value in folder.json(file).items() if value not in (None, {})}
+    given = {name: value for name, value in folder.json(file).items() if value not in _UNSET}
     transformer = _fields(given, Transformer, folder.location(file), "module_output_name", "unpad_inputs")
     for modality, use in transformer.modality_config.items():
         output = _OUTPUTS[transformer.transformer_task]
@@ -168,6 +173,8 @@ def _read_transformer(folder: Folder) -> Transformer:
         refuse_unless(is_plain and modality in ("text", "message"), f"the modality {modality} with {use}")
     for part, options in transformer.processing_kwargs.items():
         refuse_unless(part == "chat_template" or not options, f"processing_kwargs for {part}")
+        for name in _CUTTING:
+            refuse_unless(name not in options, f"{name} in processing_kwargs")
     return transformer
 
 

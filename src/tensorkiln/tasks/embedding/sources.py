@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.formats import hub
 from tensorkiln.formats.source import Source
 from tensorkiln.ir.program import Program
 from tensorkiln.model.reading import read_program
 from tensorkiln.storage.container import is_container
 from tensorkiln.system.documents import typed
 from tensorkiln.tasks.embedding.description import Description, Kind
-from tensorkiln.tasks.embedding.families import FAMILIES, read_encoder
+from tensorkiln.tasks.embedding.families import FAMILIES, Encoder, read_encoder
 from tensorkiln.tasks.embedding.pipeline import Dense, LayerNorm, Modules, Normalize, Pooling, read_modules
-from tensorkiln.tasks.embedding.tokenizers import read_tokenizing, tokenizer_class
+from tensorkiln.tasks.embedding.tokenizers import cuts_start, has_types, read_tokenizing
 from tensorkiln.tasks.kinds import folder_kind, saved_metadata, wrong_kind
 from tensorkiln.tasks.opened import Opened, keep_weights, weight_format
 from tensorkiln.tasks.text.checkpoint import INDEX, WEIGHTS, Safetensors, open_shards
@@ -48,6 +50,8 @@ def open_model(kind: Kind, name: str, weights: str | None, pooling: str | None) 
         return Opened(Description.from_metadata(saved_metadata(file), name, kind), lambda: read_program(file), [file])
     else:
         root, export = folder_around(name), file
+    if (above := _checkpoint_above(root)) is not None:
+        root, export = above, export or Source(root.location("model.onnx"))
     _check_kind(root, kind)
     modules = read_modules(root, kind, pooling)
     folder, pipeline, config = modules.folder, modules.pipeline, modules.folder.json(CONFIG)
@@ -68,8 +72,7 @@ def open_model(kind: Kind, name: str, weights: str | None, pooling: str | None) 
             return extend_export(read_program(export), pipeline, Safetensors(later, "", paths), config.get("head_dim"))
 
         with interpreting(folder.location(CONFIG)):
-            is_known = config.get("model_type") in FAMILIES and not config.get("auto_map")
-            limit = read_encoder(config).limit if is_known else config.get("max_position_embeddings")
+            limit = known.limit if (known := _known_family(folder)) else config.get("max_position_embeddings")
         return Opened(_describe(root, kind, modules, limit), extend, [export, *later], (config, pipeline))
     with interpreting(folder.location(CONFIG)):
         family = read_encoder(config)
@@ -84,6 +87,16 @@ def open_model(kind: Kind, name: str, weights: str | None, pooling: str | None) 
     return Opened(description, build, shards, (config, pipeline, format))
 
 
+def _checkpoint_above(folder: Folder) -> Folder | None:
+    """A checkpoint's onnx folder may have copies of its tokenizer and config.json, which do not tell the pooling."""
+    parent, own = os.path.split(
+        folder.name.rstrip("/") if folder.name.startswith(hub.SCHEME) else os.path.abspath(folder.name)
+    )
+    if own == "onnx" and not folder.has(MODULES) and (above := open_folder(parent)).has(MODULES):
+        return above
+    return None
+
+
 def _check_kind(root: Folder, kind: Kind) -> None:
     """Only its training tells Qwen3 as a language model from Qwen3 for these tasks."""
     if not root.has(CONFIG) and not root.has(MODULES):
@@ -93,11 +106,15 @@ def _check_kind(root: Folder, kind: Kind) -> None:
         raise wrong_kind(root.name, found, kind)
 
 
+def _known_family(folder: Folder) -> Encoder | None:
+    with interpreting(folder.location(CONFIG)), suppress(UnsupportedError):
+        return read_encoder(folder.json(CONFIG))
+    return None
+
+
 def _choose_export(folder: Folder) -> Source | None:
     """Only where there is no checkpoint that would do."""
-    config = folder.json(CONFIG)
-    is_known = str(config.get("model_type")) in FAMILIES and not config.get("auto_map")
-    if is_known and (folder.has(INDEX) or folder.offers(WEIGHTS)):
+    if _known_family(folder) and (folder.has(INDEX) or folder.offers(WEIGHTS)):
         return None
     return next((Source(folder.location(file)) for file in _EXPORTS if folder.offers(file)), None)
 
@@ -115,14 +132,13 @@ def _describe(root: Folder, kind: Kind, modules: Modules, limit: int | None) -> 
         if not (longest := transformer.max_seq_length or min(lengths, default=0)):
             raise ValueError("it does not say how long a text may be")
         prompts = {name: text or "" for name, text in (settings.get("prompts") or {}).items()}
-        is_bert = tokenizer_class(folder) in ("bert", "electra")
         return Description(
             **vars(tokenizing),
             kind=kind,
             longest=min(longest, limit or longest),
             limit=limit or longest,
-            cuts_start=own.get("truncation_side") == "left",
-            has_types="token_type_ids" in own["model_input_names"] if "model_input_names" in own else is_bert,
+            cuts_start=cuts_start(folder, tokenizing),
+            has_types=has_types(folder),
             template_variables={"add_generation_prompt": False}
             | transformer.processing_kwargs.get("chat_template", {}),
             prompts=typed(prompts, dict[str, str]),

@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from msgspec import Raw, Struct, json
 from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 
 from tensorkiln.errors import ModelError
 from tensorkiln.tasks.text.description import Tokenizing, interpreting
 from tensorkiln.tasks.text.folders import CONFIG, TOKENIZER, TOKENIZER_CONFIG, WORD_PIECES, Folder
 
-_WORD_PIECES = ("bert", "distilbert", "mpnet", "electra")
+_BERTS = ("bert", "convbert", "electra", "ernie", "megatronbert", "mobilebert", "nomic_bert", "squeezebert")
+"""The names that stand for BERT's class."""
+_WORD_PIECES = (*_BERTS, "distilbert", "mpnet")
+_WITH_TYPES = (*_BERTS, "deberta", "debertav2")
 
 
-def tokenizer_class(folder: Folder) -> str:
+class _Part(Struct):
+    type: str | None = None
+    direction: str | None = None
+
+
+class _Outline(Struct):
+    """Of tokenizer.json, whose vocabulary is slow to read."""
+
+    truncation: _Part | None = None
+
+
+def _tokenizer_class(folder: Folder) -> str:
     """As "bert" or "xlmroberta"."""
     config = folder.json(CONFIG)
     named = folder.json(TOKENIZER_CONFIG).get("tokenizer_class") or config.get("tokenizer_class")
@@ -26,20 +40,33 @@ def tokenizer_class(folder: Folder) -> str:
 
 
 def read_tokenizing(folder: Folder, *, lowercases: bool) -> Tokenizing:
-    kind, settings = tokenizer_class(folder), folder.json(TOKENIZER_CONFIG)
-    is_plain = kind in ("bert", "distilbert") and not folder.has(TOKENIZER) and folder.has(WORD_PIECES)
+    kind, settings = _tokenizer_class(folder), folder.json(TOKENIZER_CONFIG)
+    is_plain = kind in (*_BERTS, "distilbert") and not folder.has(TOKENIZER) and folder.has(WORD_PIECES)
     tokenizing = Tokenizing.read(folder, _from_word_pieces(folder) if is_plain else None)
     with interpreting(folder.location(TOKENIZER)):
         if not (changes := _changes(kind, settings)) and not lowercases:
             return tokenizing
-        document = json.loads(tokenizing.tokenizer)
-        if kind in _WORD_PIECES and document["model"].get("type", "WordPiece") != "WordPiece":
+        document: dict[str, Any] = json.decode(tokenizing.tokenizer, type=dict[str, Raw])
+        if kind in _WORD_PIECES and json.decode(document["model"], type=_Part).type not in (None, "WordPiece"):
             changes = {}  # the class is misnamed, as in the multilingual models that were distilled into BERT
         document |= changes
         if lowercases:
-            normalizers = [{"type": "Lowercase"}, *filter(None, [document.get("normalizer")])]
+            own = json.decode(json.encode(document.get("normalizer")))
+            normalizers = [{"type": "Lowercase"}, *filter(None, [own])]
             document["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
-        return replace(tokenizing, tokenizer=json.dumps(document, ensure_ascii=False))
+        return replace(tokenizing, tokenizer=json.encode(document).decode())
+
+
+def has_types(folder: Folder) -> bool:
+    """Whether the model is told which text of a pair a token is of."""
+    names = folder.json(TOKENIZER_CONFIG).get("model_input_names")
+    return "token_type_ids" in names if names else _tokenizer_class(folder) in _WITH_TYPES
+
+
+def cuts_start(folder: Folder, tokenizing: Tokenizing) -> bool:
+    with interpreting(folder.location(TOKENIZER)):
+        saved = json.decode(tokenizing.tokenizer, type=_Outline).truncation or _Part()
+    return str(folder.json(TOKENIZER_CONFIG).get("truncation_side") or saved.direction).lower() == "left"
 
 
 def _changes(kind: str, settings: Mapping[str, Any]) -> dict[str, Any]:
