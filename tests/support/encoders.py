@@ -93,8 +93,14 @@ def write_modules(folder, steps):
             (folder / path / "config.json").write_text(json.dumps(config))
         if shapes := _step_shapes(name, config):
             save_file(random_weights(shapes), folder / path / "model.safetensors", {"format": "pt"})
+    packages = {"LogitScore": "cross_encoder.modules"}
     modules = [
-        {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{name}"}
+        {
+            "idx": number,
+            "name": str(number),
+            "path": path,
+            "type": f"sentence_transformers.{packages.get(name, 'models')}.{name}",
+        }
         for number, (name, path) in enumerate(listed)
     ]
     (folder / "modules.json").write_text(json.dumps(modules))

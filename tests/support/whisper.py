@@ -52,7 +52,8 @@ def write_whisper(folder, languages=LANGUAGES, *, is_multilingual=True, **change
     edit_json(folder / "config.json", **config)
     tensors = random_weights(_shapes(config))
     tensors["model.decoder.embed_positions.weight"] *= 12  # so that it does not repeat itself
-    tensors["model.decoder.embed_tokens.weight"][ord("a") : ord("z") + 1] *= 3.5  # so that text outweighs timestamps
+    head = tensors.get("proj_out.weight", tensors["model.decoder.embed_tokens.weight"])
+    head[ord("a") : ord("z") + 1] *= 3.5  # so that text outweighs timestamps
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     tokenizer = byte_tokenizer(special=[f"<|{name}|>" for name in special])
     tokenizer.save(str(folder / "tokenizer.json"))
