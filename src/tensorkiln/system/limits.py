@@ -76,3 +76,5 @@ NODES = Limit("TENSORKILN_NODES", "nodes", 1_000_000)
 """With functions inlined and each operator taken apart into core operators."""
 ZIP_BYTES = Limit("TENSORKILN_ZIP_BYTES", "bytes", 256 << 20)
 """What a zip's members expand to beyond a multiple of the zip's own size."""
+SOUND_BYTES = Limit("TENSORKILN_SOUND_BYTES", "bytes", 1 << 30)
+"""A sound that is decoded whole, as one channel of float32."""

@@ -1,41 +1,32 @@
-"""Sound files, decoded by libsndfile and fitted to a model's input."""
+"""A whole sound, fitted to a model's input."""
 
 from __future__ import annotations
 
-import io
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
-import soundfile  # type: ignore[import-untyped]
 import soxr  # type: ignore[import-untyped]
 
 from tensorkiln.errors import InputError
 from tensorkiln.ir.program import Port
 from tensorkiln.ir.types import FLOAT32, INT16, Array, is_float
-from tensorkiln.model.preprocessing.declared import SAMPLE_RATES
 from tensorkiln.model.preprocessing.metadata import UNTOLD, Metadata, declared_for
 from tensorkiln.model.preprocessing.picture_input import integers
-from tensorkiln.tasks.speech.wav import repaired
+from tensorkiln.system.limits import SOUND_BYTES
+from tensorkiln.tasks.speech.sound_files import decode
 
 _LEAST_VARIANCE = 1e-7  # as in transformers
 
 
 def read_sound(path: str | os.PathLike[str]) -> tuple[Array, int]:
-    """The mean of the channels, in float32 from -1 to 1, and its rate."""
-    try:
-        samples, rate = soundfile.read(io.BytesIO(repaired(Path(path).read_bytes())), dtype="float32", always_2d=True)
-        if rate not in SAMPLE_RATES:
-            raise ValueError(f"it is at {rate} Hz")
-        if not samples.size or not np.isfinite(samples).all():
-            raise ValueError("it holds NaNs or infinities" if samples.size else "it holds no sound")
-    except soundfile.LibsndfileError as error:
-        reason = f"it is damaged, or is not sound: {error.error_string}"
-        raise InputError(f"cannot read {os.fsdecode(path)}: {reason}") from None
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {os.fsdecode(path)}: {getattr(error, 'strerror', error)}") from None
-    return samples.mean(1), rate
+    """One channel, in float32 from -1 to 1, and its rate."""
+    samples = bytearray()
+    for block, rate in decode(path):  # noqa: B007
+        if len(samples) + block.nbytes > SOUND_BYTES.most:
+            raise SOUND_BYTES.refusal(f"the sound of {os.fsdecode(path)}")
+        samples += block.tobytes()
+    return np.frombuffer(samples, FLOAT32), rate
 
 
 def fit_sound(samples: Array, rate: int, port: Port, given: int | None, metadata: Metadata) -> tuple[list[Array], int]:

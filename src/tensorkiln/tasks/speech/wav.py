@@ -7,37 +7,55 @@ import struct
 import numpy as np
 
 from tensorkiln.ir.types import UINT8
+from tensorkiln.tasks.speech.parts import Part
 
 _INTEGERS, _EXTENSIBLE = 1, 0xFFFE
-_FORMAT, _EXTENSION = struct.Struct("<HH8xHH"), struct.Struct("<18xH4xH")
-_BITS_OFFSET = 14
+_CHUNK, _FORMAT, _EXTENSION = struct.Struct("<4sI"), struct.Struct("<HH8xHH"), struct.Struct("<18xH4xH")
+_BITS_OFFSET, _LONGEST_FORMAT, _WORDS_AT_A_TIME = 14, 1024, 1 << 18
 _UNKNOWN_LENGTH = 0x7FFF0000
 """A program that writes to a pipe leaves the data's length at zero, or at least at this."""
+_LONGEST_PART = 1 << 30
 
 
-def repaired(content: bytes) -> bytes:
-    """Raises `ValueError` for one that is cut short. Any other kind of file is left as it is."""
-    if content[:4] != b"RIFF" or content[8:12] != b"WAVE":
-        return content
-    file, position, header = memoryview(bytearray(content)), 12, None
-    while position + 8 <= len(file):
-        name, length = struct.unpack_from("<4sI", file, position)
-        start = position + 8
+def is_wav(start: bytes) -> bool:
+    return start[:4] == b"RIFF" and start[8:12] == b"WAVE"
+
+
+def wav_parts(whole: Part) -> list[Part]:
+    """Each under a header that is right, since a pipe may have written more than one can count."""
+    header, data = _chunks(whole)
+    if len(header) < _FORMAT.size:
+        raise ValueError("it is damaged: no format comes before its samples")
+    shift, frame = _fill_words(header, data), _FORMAT.unpack_from(header)[2] or 1
+    step, parts = _LONGEST_PART // frame * frame, []
+    chunks = b"WAVE" + _CHUNK.pack(b"fmt ", len(header)) + header + bytes(len(header) % 2)
+    for start in range(data.start, data.stop, step):
+        length = min(step, data.stop - start)
+        head = _CHUNK.pack(b"RIFF", len(chunks) + _CHUNK.size + length) + chunks + _CHUNK.pack(b"data", length)
+        parts.append(Part(whole.file, start, start + length, head, shift))
+    return parts
+
+
+def _chunks(whole: Part) -> tuple[bytearray, Part]:
+    """The format, and the samples."""
+    position, header = 12, b""
+    while (start := position + _CHUNK.size) <= len(whole):
+        name, length = _CHUNK.unpack(whole.at(position, _CHUNK.size))
         if name == b"data" and not 0 < length < _UNKNOWN_LENGTH:
-            struct.pack_into("<I", file, position + 4, min(length := len(file) - start, 2**32 - 1))
-        if start + length > len(file):
+            length = len(whole) - start
+        if start + length > len(whole):
             break
-        header = file[start : start + length] if name == b"fmt " else header
         if name == b"data":
-            if header is not None and len(header) >= _FORMAT.size:
-                _fill_words(header, file[start : start + length])
-            return bytes(file)
+            return bytearray(header), Part(whole.file, whole.start + start, whole.start + start + length)
+        if not any(name):
+            raise ValueError("it is damaged: it has zeros in place of a chunk")
+        header = whole.at(start, min(length, _LONGEST_FORMAT)) if name == b"fmt " else header
         position = start + length + length % 2
     raise ValueError("it is cut short")
 
 
-def _fill_words(header: memoryview, data: memoryview) -> None:
-    """Makes samples that are narrower than their words into samples of the words' width.
+def _fill_words(header: bytearray, data: Part) -> int:
+    """Declares samples that are narrower than their words to be of the words' width, and gives their `shift`.
 
     They belong in the high bytes, as an extensible header promises. ALSA's `arecord` writes them in the low ones.
     """
@@ -48,13 +66,17 @@ def _fill_words(header: memoryview, data: memoryview) -> None:
         bits = valid or bits
     width, used = frame // max(channels, 1), -(-bits // 8)
     if encoding != _INTEGERS or not 1 < used < width <= 4:
-        return
+        return 0
     struct.pack_into("<H", header, _BITS_OFFSET, 8 * width)
-    words = np.frombuffer(data, UINT8, len(data) // width * width).reshape(-1, width)
-    signs = (words[:, used - 1 : used] >> 7) * np.uint8(0xFF)
-    may_be_low = not words[:, used:].any() or (words[:, used:] == signs).all()
-    may_be_high = not words[:, : width - used].any()
-    if may_be_low and not (may_be_high and is_extensible):
-        words[:, width - used :], words[:, : width - used] = words[:, :used].copy(), 0
-    elif not may_be_high and not is_extensible:
+    ends_in_zeros = ends_in_signs = may_be_high = True
+    for start in range(0, len(data), width * _WORDS_AT_A_TIME):
+        content = data.at(start, width * _WORDS_AT_A_TIME)
+        words = np.frombuffer(content, UINT8, len(content) // width * width).reshape(-1, width)
+        ends_in_zeros &= not words[:, used:].any()
+        ends_in_signs &= bool((words[:, used:] == (words[:, used - 1 : used] >> 7) * np.uint8(0xFF)).all())
+        may_be_high &= not words[:, : width - used].any()
+    if (ends_in_zeros or ends_in_signs) and not (may_be_high and is_extensible):
+        return 8 * (width - used)
+    if not may_be_high and not is_extensible:
         raise ValueError(f"its header says {bits} bits, but its words of {8 * width} bits are full")
+    return 0
