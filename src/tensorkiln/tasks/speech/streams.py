@@ -46,7 +46,7 @@ def _unpaired(sound: Any, rate: Any) -> tuple[Any, int | None]:
         rate = own
     if rate is not None and not (isinstance(rate, numbers.Real) and rate in SAMPLE_RATES):
         raise InputError(f"sample_rate is {rate!r}: it must be from {SAMPLE_RATES[0]} to {SAMPLE_RATES[-1]} whole Hz")
-    return sound, None if rate is None else int(rate)
+    return sound, None if rate is None else int(float(rate))
 
 
 def _file_blocks(file: SoundFile, given: int | None) -> tuple[Iterator[Array], int]:

@@ -76,7 +76,7 @@ def _fill_words(header: bytearray, data: Part) -> int:
         ends_in_signs &= bool((words[:, used:] == (words[:, used - 1 : used] >> 7) * np.uint8(0xFF)).all())
         may_be_high &= not words[:, : width - used].any()
     if (ends_in_zeros or ends_in_signs) and not (may_be_high and is_extensible):
-        return 8 * (width - used)
+        return int(8 * (width - used))
     if not may_be_high and not is_extensible:
         raise ValueError(f"its header says {bits} bits, but its words of {8 * width} bits are full")
     return 0
