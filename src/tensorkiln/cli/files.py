@@ -1,11 +1,12 @@
-"""Inputs from, and outputs to, NumPy's .npy and .npz files."""
+"""Where a command reads and writes, and NumPy's .npy and .npz files."""
 
 import os
+import sys
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from tensorkiln.ir.types import FLOAT32, INT8, STRING, Array, DType, is_float
 from tensorkiln.system.atomic import replacing
 from tensorkiln.system.destinations import check_suffix
 
+STANDARD_INPUT = "-"
 _ARRAY_MAGIC, _ARCHIVE_MAGIC = np.lib.format.MAGIC_PREFIX, b"PK"
 _UNNAMED_KEY = "arr_0"  # what `numpy.savez` calls a positional array
 
@@ -105,12 +107,24 @@ def _from_stored(array: Array, dtype: DType) -> Array:
     return converted if array.dtype != INT8 or np.array_equal(converted.astype(INT8), array) else array
 
 
+def standard_input() -> BinaryIO:
+    if not sys.stdin:
+        raise InputError("standard input is closed: give a file")
+    return sys.stdin.buffer
+
+
+def model_files(name: str) -> list[str]:
+    """On this disk, for a task's model."""
+    return [os.path.join(name, file) for file in os.listdir(name)] if os.path.isdir(name) else [name]
+
+
 def check_destination(destination: Path, sources: Iterable[str], suffixes: Sequence[str] = (".npz", ".npy")) -> None:
     """Refuses, before any work is done, a place where the outputs cannot go or would destroy something."""
     if not destination.parent.is_dir():
         raise Error(f"cannot write {destination}: there is no folder {destination.parent}")
     if destination.exists():
-        if any(os.path.exists(source) and destination.samefile(source) for source in sources):
+        paths = ("/dev/stdin" if source == STANDARD_INPUT else source for source in sources)
+        if any(os.path.exists(path) and destination.samefile(path) for path in paths):
             raise Error(f"will not write over {destination}: it is the model or one of its inputs")
         if not destination.is_file():
             raise Error(f"will not write over {destination}: it is not a file")
@@ -134,6 +148,19 @@ def write_outputs(destination: Path, arrays: Mapping[str, Array]) -> None:
             _write_array(file, *arrays.values())
         else:
             _write_archive(file, arrays)
+
+
+def write_rows(file: IO[bytes], rows: Iterable[Array], width: int) -> None:
+    """A .npy file of float32, one row after another. NumPy's header leaves room for any count of them."""
+
+    def write_header(count: int) -> None:
+        file.seek(0)
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": FLOAT32.str, "fortran_order": False, "shape": (count, width)}
+        )
+
+    write_header(0)
+    write_header(sum(1 for row in rows if file.write(row.tobytes())))
 
 
 def _write_archive(file: IO[bytes], arrays: Mapping[str, Array]) -> None:

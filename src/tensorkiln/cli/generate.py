@@ -6,27 +6,23 @@ import contextlib
 import functools
 import io
 import json
-import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TextIO
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tensorkiln.cli.language_options import UNSHARED as UNSHARED
 from tensorkiln.cli.language_options import Context, KvCacheBytes, Weights, load_visibly
 from tensorkiln.cli.options import AsJson, ModelOptions
-from tensorkiln.cli.terminal import show_error, show_json
+from tensorkiln.cli.terminal import show_error, show_json, show_piece
 from tensorkiln.errors import InputError
-from tensorkiln.ir.printer import printable
 from tensorkiln.tasks.text import ContextError
 
 if TYPE_CHECKING:
     from tensorkiln.tasks.text.replies import Logprob, Reply
-
-UNSHARED = ("precision", "shape", "output_tensor", "signature", "trust_code", "operators")
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def _option(metavar: str, text: str) -> Any:
@@ -154,12 +150,6 @@ def _prepare_input() -> None:
         sys.stdin.reconfigure(errors="surrogateescape")
 
 
-def _show_piece(text: str, stream: TextIO | None = None) -> None:
-    """A pipe gets the text as it is. A terminal would obey its control characters."""
-    shown = _CONTROLS.sub(lambda match: printable(match[0]), text) if (stream or sys.stdout).isatty() else text
-    print(shown, end="", flush=True, file=stream)
-
-
 def _stream(reply: Reply) -> None:
     """Reasoning goes to standard error. A warning waits for the end of the line."""
     is_reasoning = False
@@ -167,11 +157,11 @@ def _stream(reply: Reply) -> None:
         for step in reply.steps():
             is_reasoning |= bool(step.sections.reasoning)
             is_over = is_reasoning and bool(step.sections.text or step.finish_reason)
-            _show_piece(step.sections.reasoning + "\n" * is_over, sys.stderr)
-            _show_piece(step.sections.text)
+            show_piece(step.sections.reasoning + "\n" * is_over, sys.stderr)
+            show_piece(step.sections.text)
             is_reasoning &= not is_over
     calls = [f'{{"name": {json.dumps(call.name)}, "arguments": {call.arguments}}}' for call in reply.tool_calls]
-    _show_piece("\n".join(["", *calls] if reply.text else calls) + "\n")
+    show_piece("\n".join(["", *calls] if reply.text else calls) + "\n")
     for warning in held:
         warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
     fresh, count = reply.prompt_tokens - reply.cached_tokens, len(reply.tokens)
@@ -202,7 +192,7 @@ def _chat(ask: Callable[[Any], Reply], opening: list[dict[str, Any]]) -> None:
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise
-            _show_piece("\n")
+            show_piece("\n")
         messages = [*asked, reply.message]
 
 
@@ -216,4 +206,4 @@ def _lines() -> Iterator[str]:
             if (line := input("> " if is_interactive else "")).strip():
                 yield line
     if is_interactive:
-        _show_piece("\n")
+        show_piece("\n")

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from tensorkiln.tasks.speech.model import Transcriber
     from tensorkiln.tasks.text.model import LanguageModel
 
+UNSHARED = ("precision", "shape", "output_tensor", "signature", "trust_code", "operators")
+"""The options of `load` that a task lacks."""
 Weights = Annotated[
     str | None,
     typer.Option(metavar="MODE", help="For a checkpoint: f32 (the default), int8, or for a language model int4."),

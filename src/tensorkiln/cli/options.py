@@ -18,6 +18,7 @@ from tensorkiln.ir.program import Program
 from tensorkiln.model.loading import choose_backend
 from tensorkiln.model.reading import read_program
 from tensorkiln.ops.unresolved import CustomOperator
+from tensorkiln.tasks.text.folders import names_folder
 
 BackendName = Annotated[str, typer.Option(metavar="NAME", help="cpu for machine code, gpu, or reference for NumPy.")]
 Seconds = Annotated[float, typer.Option(min=0, metavar="S", help="How long to keep timing.")]
@@ -100,7 +101,7 @@ class ModelOptions:
 
     def _download_visibly(self) -> None:
         """The hub's client draws its own progress bar, which a spinner would overwrite."""
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and not names_folder(self.model):
             locate(self.model)
 
 

@@ -1,11 +1,12 @@
 """Everything that the commands print goes through here, since a model's names may hold any character."""
 
 import json
+import re
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -14,6 +15,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from tensorkiln.ir.printer import printable
 
 _MOMENT_SECONDS = 0.5
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def _printable_lines(text: str) -> str:
@@ -22,6 +24,12 @@ def _printable_lines(text: str) -> str:
 
 def show(text: str) -> None:
     print(_printable_lines(text))
+
+
+def show_piece(text: str, stream: TextIO | None = None) -> None:
+    """A pipe gets the text as it is. A terminal would obey its control characters."""
+    shown = _CONTROLS.sub(lambda match: printable(match[0]), text) if (stream or sys.stdout).isatty() else text
+    print(shown, end="", flush=True, file=stream)
 
 
 def show_error(message: str) -> None:

@@ -19,7 +19,7 @@ from tensorkiln.formats.configs import Configs
 from tensorkiln.formats.source import Location, Source
 from tensorkiln.model.model import Model
 from tensorkiln.model.preprocessing.options import Configured, Preprocessing
-from tensorkiln.model.reading import Selection, Shapes, listed
+from tensorkiln.model.reading import Selection, Shapes, listed, open_source
 from tensorkiln.model.stores import SavedCode, cached
 from tensorkiln.model.variants import MOST_VARIANTS, Store, Variants
 from tensorkiln.storage.container import is_container
@@ -90,7 +90,7 @@ class Options:
     def load(self, location: Location, digests: Mapping[str | None, str] | None = None) -> Model:
         """`digests` are those that the source, and the files beside it, must have."""
         backend = choose_backend(self.backend, self.threads, self.precision, self.target, self.device)
-        source, configs = Source(location), Configs(location)
+        source, configs = open_source(location), Configs(location)
         if any(source.digest(name) != digest for name, digest in (digests or {}).items()):
             raise ModelError(f"{source.name} has changed since the model was pickled")
         if self.caches(source):

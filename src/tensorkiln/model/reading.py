@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -19,6 +21,12 @@ if TYPE_CHECKING:
     from tensorkiln.ops.unresolved import CustomOperator
 
 Shapes = Mapping[str, Sequence[int]]
+_REPOSITORY = re.compile(r"(hf://)?(\w[\w.-]*)/\w[\w.@-]*/?")
+_TASKS = """If it is a checkpoint, use its task's function or command:
+  a language model  tensorkiln.load_language_model  tensorkiln generate
+  an embedder       tensorkiln.load_embedder        tensorkiln embed
+  a reranker        tensorkiln.load_reranker        tensorkiln serve
+  Whisper           tensorkiln.load_transcriber     tensorkiln transcribe"""
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,19 @@ class Selection:
         return program
 
 
+def open_source(location: Location) -> Source:
+    """Points to the tasks for what they would take: a folder, or a whole repository of the hub."""
+    try:
+        return Source(location)
+    except ModelError as error:
+        name = os.fsdecode(location) if isinstance(location, str | os.PathLike) else ""
+        if os.path.isdir(name) or (
+            (match := _REPOSITORY.fullmatch(name)) and (match[1] or not os.path.exists(match[2]))
+        ):
+            raise type(error)(f"{error}. {_TASKS}") from None
+        raise
+
+
 def read_program(
     source: Location | Source,
     shapes: Shapes | None = None,
@@ -81,7 +102,7 @@ def read_program(
     signature: str | None = None,
     operators: Iterable[CustomOperator] = (),
 ) -> Program:
-    opened = source if isinstance(source, Source) else Source(source)
+    opened = source if isinstance(source, Source) else open_source(source)
     return Configs(opened.name).attached(Selection.of(shapes, outputs, signature).read(opened, listed(operators)))
 
 

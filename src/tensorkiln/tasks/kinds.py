@@ -58,6 +58,10 @@ def folder_kind(folder: Folder) -> Kind:
     return "reranker" if is_scoring else "embedder" if str(config.get("model_type")) in ENCODERS else "language_model"
 
 
+def noun_of(kind: Kind) -> str:
+    return _TASKS[kind].noun
+
+
 def wrong_kind(name: str, found: Kind, wanted: Kind) -> UnsupportedError:
     advice = f"use `tensorkiln.load_{found}` or `tensorkiln {_TASKS[found].command}`"
     return UnsupportedError(f"{name} is {_TASKS[found].noun}, not {_TASKS[wanted].noun}: {advice}")

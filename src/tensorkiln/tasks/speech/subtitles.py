@@ -1,4 +1,4 @@
-"""Segments as subtitles. What is said stays text in both formats."""
+"""Segments as lines or subtitles. What is said stays text in each format."""
 
 from __future__ import annotations
 
@@ -6,6 +6,10 @@ import html
 from collections.abc import Iterable, Iterator
 
 from tensorkiln.tasks.speech.transcription import Segment
+
+
+def txt(segments: Iterable[Segment]) -> Iterator[str]:
+    return (f"{_line(segment)}\n" for segment in segments)
 
 
 def srt(segments: Iterable[Segment]) -> Iterator[str]:
