@@ -1,5 +1,6 @@
 """Runs the scripts of examples/. Photographs, speech and the detector come from a zoo beside the checkout."""
 
+import re
 import runpy
 import sys
 
@@ -20,7 +21,7 @@ def example(monkeypatch, capsys):
 
 
 def test_sentence_search(example, tmp_path):
-    skip_unless_available("Xenova/all-MiniLM-L6-v2", "tokenizer.json", "onnx/model.onnx")
+    skip_unless_available("sentence-transformers/all-MiniLM-L6-v2", "tokenizer.json", "model.safetensors")
     lines = ["Interest rates rose again in March.", "", "A young cat needs milk and soft meat.", "The train was late."]
     (tmp_path / "notes.txt").write_text("\n".join(lines))
     found = example("search_sentences.py", tmp_path / "notes.txt", "what do kittens eat?")
@@ -39,11 +40,12 @@ def test_object_detection(example):
 
 @needs_zoo
 def test_transcription(example):
-    skip_unless_available(
-        "Xenova/whisper-tiny.en", "tokenizer.json", "onnx/encoder_model.onnx", "onnx/decoder_model_merged.onnx"
+    skip_unless_available("openai/whisper-tiny", "tokenizer.json", "model.safetensors")
+    times, texts = zip(
+        *(line.split("  ") for line in map(str.strip, example("transcribe.py", MEDIA / "jfk.wav"))), strict=True
     )
-    [text] = example("transcribe.py", MEDIA / "jfk.wav")
-    words = text.lower().replace(",", "").replace(".", "")
+    assert 0 <= float(times[0]) < 1
+    words = re.sub("[,.!]", "", " ".join(texts).lower())
     assert words == (
         "and so my fellow americans ask not what your country can do for you ask what you can do for your country"
     )
