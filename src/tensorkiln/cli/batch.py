@@ -1,8 +1,7 @@
 """`tensorkiln batch`."""
 
-import hashlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -12,13 +11,11 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
-from tensorkiln.cli import files
-from tensorkiln.cli.operators import import_module
-from tensorkiln.cli.options import AsJson, ModelOptions, with_model_options
-from tensorkiln.cli.picture_options import with_picture_options
+from tensorkiln.cli.batch_work import Given, WorkOptions, choose_kind
+from tensorkiln.cli.options import AsJson, ModelOptions, expanded, with_model_options
+from tensorkiln.cli.picture_options import NORMALISE_HELP, with_picture_options
 from tensorkiln.cli.terminal import progress, show_json, show_table
 from tensorkiln.errors import Error
-from tensorkiln.ir.program import Port
 from tensorkiln.model.loading import check_code_options
 from tensorkiln.model.preprocessing.options import Preprocessing
 from tensorkiln.system.packages import require_packages
@@ -27,10 +24,11 @@ from tensorkiln.system.packages import require_packages
 def batch(
     options: ModelOptions,
     preprocessing: Preprocessing,
+    work_options: WorkOptions,
     inputs: Annotated[
         Path,
         typer.Argument(
-            metavar="INPUTS", help="A folder of pictures, .npy or .npz files; or Parquet, CSV or JSON Lines."
+            metavar="INPUTS", help="A folder of pictures, arrays or sound; or Parquet, CSV, JSON Lines or text."
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Write Parquet here, or resume there.")],
@@ -38,16 +36,13 @@ def batch(
         list[str] | None,
         typer.Option(
             metavar="INPUT=COLUMN",
-            help="The column that feeds an input, or A,B,C or A..C for its elements. Repeatable.",
+            help="The column that feeds an input, or A,B,C or A..C for its elements. Repeatable. For texts, COLUMN.",
         ),
     ] = None,
     keep: Annotated[
         list[str] | None,
         typer.Option(metavar="COLUMN", help="Copy this column; by default, all the plain ones. Repeatable."),
     ] = None,
-    keep_batch_axis: Annotated[
-        bool, typer.Option("--keep-batch-axis", help="Store outputs with their leading axis of one.")
-    ] = False,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Run the items that failed again.")] = False,
     max_failures: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="Stop, with the status 1, once more items have failed.")
@@ -58,49 +53,41 @@ def batch(
         int | None, typer.Option(min=1, metavar="N", help="Ray's workers; by default, as many as fit.")
     ] = None,
     as_json: AsJson = False,
+    normalise: Annotated[str | None, typer.Option(metavar="NAME", help=NORMALISE_HELP)] = None,
 ) -> None:
-    """Run a model on every item of a folder or a table, and write a row of Parquet for each."""
+    """Run a model on every item of a folder or a table, and write a row of Parquet for each.
+
+    MODEL may also be the hub name, folder or .kiln file of an embedder, a reranker or a transcriber.
+    """
     require_packages("batch", "tensorkiln[batch]", "pyarrow")
     from tensorkiln.backends.cpu.isa.target import available_cpus
-    from tensorkiln.tasks.vision.decoding import PICTURE_SUFFIXES
-    from tensorkiln.tools.batch import cluster, items, job, listing
+    from tensorkiln.tools.batch import cluster, job
 
-    columns: dict[str, list[str]] = {}
-    for name, text in map(_parse_column, column or ()):
-        columns.setdefault(name, []).append(text)
     if workers and not on_ray:
         raise typer.BadParameter("it is for --ray; in one process, use --threads", param_hint="--workers")
     check_code_options(options.threads, options.precision, options.backend)
     if on_ray:
         cluster.import_ray()
+    given = Given(options, replace(preprocessing, normalise=normalise), work_options)
+    kind = choose_kind(given)
+    columns: dict[str, list[str]] = {}
+    for name, text in (_parse_column(each, kind.main_input) for each in column or ()):
+        columns.setdefault(name, []).append(text)
     with progress(f"Listing {inputs}"):
-        listed = listing.list_inputs(inputs, PICTURE_SUFFIXES)
+        listed = kind.list_inputs(inputs)
     threads = options.threads or (1 if on_ray else available_cpus())
-    runner = items.Runner(replace(options, threads=threads if on_ray else 1).load(), preprocessing, _read_arrays)
-    settings = {
-        "the model's digest": job.model_digest(options.model, options.signature),
-        "--backend": options.backend,
-        "--target": options.target,
-        "--precision": options.precision,
-        "--shape": options.shapes,
-        "--output-tensor": options.output_tensor or None,
-        "--signature": options.signature,
-        "--operators": _operators_digest(options) if options.operators else None,
-    }
+    is_one_by_one = on_ray or (kind.has_long_items and len(listed) < threads)
     wanted = job.Job(
-        runner,
-        settings,
-        lambda: options.read().all_metadata(),
+        *kind.prepare(replace(given, model=replace(options, threads=threads if is_one_by_one else 1))),
         inputs,
         listed,
         output,
         columns=columns,
         keep=keep or (),
-        keep_batch_axis=keep_batch_axis,
         restart=restart,
         retry_failed=retry_failed,
         max_failures=max_failures,
-        threads=threads,
+        threads=1 if is_one_by_one and not on_ray else threads,
         on_ray=on_ray,
         workers=workers,
     )
@@ -109,24 +96,17 @@ def batch(
     _show_summary(summary, as_json=as_json)
 
 
-command = with_picture_options(with_model_options(batch))
+# Here --normalize is an embedder's flag, and so no other spelling of --normalise.
+command = expanded(with_picture_options(with_model_options(batch), without=["normalise"]), "work_options", WorkOptions)
 
 
-def _operators_digest(options: ModelOptions) -> str:
-    """Of what they build, or where that is not known, of their source files."""
-    sources = (Path(import_module(name).__file__ or "").read_bytes() for name in options.operators or ())
-    return (options.read().custom_digest or hashlib.sha256(b"".join(sources)).hexdigest())[:16]
-
-
-def _parse_column(text: str) -> tuple[str, str]:
+def _parse_column(text: str, main_input: str | None) -> tuple[str, str]:
     name, equals, column = text.partition("=")
-    if not equals:
+    if equals:
+        return name, column
+    if main_input is None:
         raise typer.BadParameter(f"{text!r} is not of the form INPUT=COLUMN", param_hint="--column")
-    return name, column
-
-
-def _read_arrays(path: str, ports: Sequence[Port]) -> dict[str, Any]:
-    return files.to_feeds(files.read_inputs([path]), ports)
+    return main_input, text
 
 
 def _show_summary(summary: dict[str, Any], *, as_json: bool) -> None:

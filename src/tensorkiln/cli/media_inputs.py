@@ -19,7 +19,7 @@ from tensorkiln.model.preprocessing.picture_input import PictureInput, picture_i
 from tensorkiln.tasks.vision.decoding import PICTURE_SUFFIXES, decode_picture
 from tensorkiln.tasks.vision.pictures import fit_picture
 
-_SOUND_SUFFIXES = (".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff")
+SOUND_SUFFIXES = (".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff")
 _RATE_INPUTS = ("sr", "sample_rate", "sampling_rate")
 
 
@@ -39,7 +39,7 @@ class MediaInputs:
             self.paths.append(path)
             if Path(path).suffix.lower() in PICTURE_SUFFIXES:
                 self.pictures.append((name, path, decode_picture(path)))
-            elif Path(path).suffix.lower() in _SOUND_SUFFIXES:
+            elif Path(path).suffix.lower() in SOUND_SUFFIXES:
                 from tensorkiln.tasks.speech.sound import read_sound  # loads libsndfile
 
                 self.sounds.append((name, path, read_sound(path)))

@@ -1,6 +1,6 @@
 """The options of the commands that read pictures."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated
 
 import typer
@@ -9,13 +9,12 @@ from tensorkiln.cli.options import expanded
 from tensorkiln.model.preprocessing.normalisations import PRESETS_TEXT
 from tensorkiln.model.preprocessing.options import Preprocessing
 
+NORMALISE_HELP = f"For a model that does not tell: {PRESETS_TEXT}."
+
 
 def _preprocessing(
     normalise: Annotated[
-        str | None,
-        typer.Option(
-            "--normalise", "--normalize", metavar="NAME", help=f"For a model that does not tell: {PRESETS_TEXT}."
-        ),
+        str | None, typer.Option("--normalise", "--normalize", metavar="NAME", help=NORMALISE_HELP)
     ] = None,
     resize: Annotated[
         str | None,
@@ -43,6 +42,6 @@ def _numbers(text: str | None, option: str) -> list[float] | None:
         raise typer.BadParameter(f"{text!r} is not a number, or several with commas", param_hint=option) from None
 
 
-def with_picture_options(command: Callable[..., None]) -> Callable[..., None]:
+def with_picture_options(command: Callable[..., None], without: Collection[str] = ()) -> Callable[..., None]:
     """Replaces a command's parameter `preprocessing`, a `Preprocessing`, by the options that make one."""
-    return expanded(command, "preprocessing", _preprocessing)
+    return expanded(command, "preprocessing", _preprocessing, without)

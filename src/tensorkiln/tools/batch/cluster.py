@@ -15,9 +15,10 @@ import pyarrow as pa
 
 from tensorkiln.errors import Error
 from tensorkiln.system.packages import require_packages
-from tensorkiln.tools.batch.items import Reader, Runner
+from tensorkiln.tools.batch.items import Reader
 from tensorkiln.tools.batch.listing import Task
 from tensorkiln.tools.batch.rows import Layout
+from tensorkiln.tools.batch.work import Done, Work, run_task
 
 _MOST_RETRIES = 5
 """Ray's own default is no limit, and an item that kills every worker would hold the job for ever."""
@@ -32,21 +33,21 @@ def import_ray() -> Any:
 
 
 class BatchWorker:
-    """Tasks and tables travel as opaque bytes, since Ray would convert the columns to types of its own."""
+    """Tasks and rows travel as opaque bytes, since Ray would convert the columns to types of its own."""
 
     def __init__(self, equipment: Any) -> None:
-        self._reader, self._runner, self._layout = pickle.loads(import_ray().get(equipment[0]))
+        self._reader, self._work, self._layout = pickle.loads(import_ray().get(equipment[0]))
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         tasks = map(pickle.loads, batch["task"].to_pylist())
-        tables = [self._runner.table(self._reader.read(task), self._layout) for task in tasks]
-        return pa.table({"table": pa.array(map(pickle.dumps, tables), pa.large_binary())})
+        done = [run_task(self._work, self._reader.read(task), self._layout) for task in tasks]
+        return pa.table({"done": pa.array(map(pickle.dumps, done), pa.large_binary())})
 
 
 def run_on_ray(
-    tasks: Iterable[Task], reader: Reader, runner: Runner, layout: Layout, threads: int, workers: int | None
-) -> Generator[pa.Table, None, None]:
-    """A table for each task, in order. Each worker takes `threads` CPUs, and loads the model once."""
+    tasks: Iterable[Task], reader: Reader, work: Work, layout: Layout, threads: int, workers: int | None
+) -> Generator[Done, None, None]:
+    """In the order of the tasks. Each worker takes `threads` CPUs, and loads the model once."""
     ray = import_ray()
     blocks = [{"task": pickle.dumps(task)} for task in tasks]
     with redirect_stdout(sys.stderr):
@@ -58,12 +59,12 @@ def run_on_ray(
                 batch_size=None,
                 batch_format="pyarrow",
                 compute=ray.data.ActorPoolStrategy(size=min(_count_workers(ray, threads, workers), len(blocks))),
-                fn_constructor_args=([ray.put(pickle.dumps((reader, runner, layout)))],),
+                fn_constructor_args=([ray.put(pickle.dumps((reader, work, layout)))],),
                 num_cpus=threads,
                 max_task_retries=_MOST_RETRIES,
             )
             for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-                yield from map(pickle.loads, batch["table"].to_pylist())
+                yield from map(pickle.loads, batch["done"].to_pylist())
         except (ray.exceptions.RayError, ConnectionError) as error:
             raise Error(f"Ray stopped the job: {getattr(error, 'cause', None) or error}") from None
         finally:

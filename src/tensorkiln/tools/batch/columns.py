@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from tensorkiln.ir.program import Port
 from tensorkiln.ir.types import STRING
 from tensorkiln.tools.batch.kept import Holder, common_type
 from tensorkiln.tools.batch.listing import InputFile
+from tensorkiln.tools.batch.numerals import is_numeric
 from tensorkiln.tools.batch.shards import INDEX, LISTS, ROW_NUMBERS, role
 from tensorkiln.tools.batch.tables import read_column
 
@@ -19,6 +21,7 @@ _Fields = Mapping[str, Sequence[pa.Field]]
 """Each column, as each file that has it declares it."""
 
 _MOST_NAMES_SHOWN = 12
+_CELLS_LOOKED_AT = 1024
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,13 @@ def choose_columns(
     ports: Sequence[Port],
     given: Mapping[str, Sequence[str]],
     keep: Sequence[str],
+    *,
+    are_texts: bool = False,
 ) -> Columns:
-    """Of all the files together. Any one may lack a column, or have it in another type."""
+    """Of all the files together. Any one may lack a column, or have it in another type.
+
+    Inputs that `are_texts` take one column each.
+    """
     holders: dict[str, list[Holder]] = {}
     for file, schema in schemas:
         for field in schema:
@@ -46,7 +54,8 @@ def choose_columns(
     fields = {name: [field for _, field in found] for name, found in holders.items()}
     if unknown := [name for name in keep if name not in fields]:
         raise InputError(f"there is no column {unknown[0]!r}: {_listed(fields)}")
-    fed = _fed(fields, ports, given)
+    fed = _by_name(fields, ports, given)
+    fed = _with_texts(fed, fields, ports, holders) if are_texts else _with_tensors(fed, fields, ports)
     used = {name for names in fed.values() for name in names}
     if not keep:
         plain = (name for name in fields if name not in used and not any(map(_is_bulky, fields[name])))
@@ -59,23 +68,49 @@ def choose_columns(
     return Columns(fed, kept, [name for name in takers if any(map(_holds_files, fields[fed[name][0]]))])
 
 
-def _fed(fields: _Fields, ports: Sequence[Port], given: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+def _by_name(fields: _Fields, ports: Sequence[Port], given: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
     inputs = [port.name for port in ports]
     if unknown := [name for name in given if name not in inputs]:
         raise InputError(f"--column names the input {unknown[0]!r}, but the model takes {', '.join(map(repr, inputs))}")
-    fed = {
+    return {
         name: [part for text in given.get(name, [name]) for part in _named(text, fields)]
         for name in inputs
         if name in given or name in fields
     }
+
+
+def _with_tensors(fed: dict[str, list[str]], fields: _Fields, ports: Sequence[Port]) -> dict[str, list[str]]:
     stored = [name for name in fields if role(fields[name][0]) not in (INDEX, ROW_NUMBERS)]
     candidates = [name for name in stored if any(map(_is_bulky, fields[name]))] or stored
-    if len(inputs) == len(candidates) == 1 and not fed:
-        fed = {inputs[0]: candidates}
+    if len(ports) == len(candidates) == 1 and not fed:
+        fed = {ports[0].name: candidates}
     if missing := [port.name for port in ports if port.name not in fed and not port.kind.startswith("optional")]:
         forms = f"--column {missing[0]}=COLUMN, or a column for each element as {missing[0]}=A,B,C or {missing[0]}=A..C"
         raise InputError(f"say which column is input {missing[0]!r}, as {forms}: {_listed(fields)}")
     return fed
+
+
+def _with_texts(
+    fed: dict[str, list[str]], fields: _Fields, ports: Sequence[Port], holders: Mapping[str, Sequence[Holder]]
+) -> dict[str, list[str]]:
+    """The last input may be the only column of text that is left."""
+    if several := [name for name, columns in fed.items() if len(columns) > 1]:
+        raise InputError(f"the {several[0]} is one column, but --column gives {len(fed[several[0]])}")
+    missing = [port.name for port in ports if port.name not in fed]
+    if missing == [ports[-1].name]:
+        left = [name for name in fields if [name] not in fed.values() and any(map(_is_text, fields[name]))]
+        if len(left := [name for name in left if len(left) == 1 or _has_words(holders[name])]) == 1:
+            return fed | {missing[0]: left}
+    if missing:
+        raise InputError(f"say which column is the {missing[0]}, as --column {missing[0]}=COLUMN: {_listed(fields)}")
+    return fed
+
+
+def _has_words(holders: Sequence[Holder]) -> bool:
+    """In CSV, a column of numbers is of text too."""
+    arrays = (values for holder in holders if _is_text(holder[1]) for values in read_column(*holder))
+    cells = (cell.strip() for values in arrays for cell in values.drop_null().to_pylist())
+    return not all(map(is_numeric, itertools.islice(filter(None, cells), _CELLS_LOOKED_AT)))
 
 
 def _named(text: str, fields: _Fields) -> list[str]:
@@ -103,6 +138,10 @@ def _decoded(type: pa.DataType) -> pa.DataType:
 
 def _stored_type(field: pa.Field) -> pa.DataType:
     return _decoded(getattr(field.type, "storage_type", field.type))
+
+
+def _is_text(field: pa.Field) -> bool:
+    return not role(field) and field.type in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def _is_bulky(field: pa.Field) -> bool:

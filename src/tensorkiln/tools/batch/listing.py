@@ -19,6 +19,10 @@ JOB_FILE = "_tensorkiln-job.json"
 _ARRAY_SUFFIXES = (".npy", ".npz")
 _PARQUET_SUFFIXES, _CSV_SUFFIXES, _JSON_SUFFIXES = (".parquet", ".parq", ".pq"), (".csv", ".tsv"), (".jsonl", ".ndjson")
 _TABLE_KINDS = {"parquet": _PARQUET_SUFFIXES, "csv": _CSV_SUFFIXES, "json": (*_JSON_SUFFIXES, ".json")}
+_TABLE_ORDER = (_PARQUET_SUFFIXES, _CSV_SUFFIXES + _JSON_SUFFIXES, (".json",))
+_LINES_SUFFIXES = (".txt",)
+
+Suffixes = tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,17 +74,32 @@ def table_kind(name: str) -> str | None:
     return next((kind for kind, suffixes in _TABLE_KINDS.items() if name.lower().endswith(suffixes)), None)
 
 
+def row_kind(name: str) -> str | None:
+    """A text file's lines are read as a table's rows are."""
+    return "lines" if name.lower().endswith(_LINES_SUFFIXES) else table_kind(name)
+
+
 def list_inputs(inputs: Path, picture_suffixes: Collection[str]) -> list[InputFile]:
-    """In the order of their names. Tables often lie beside pictures, and text beside Parquet, to describe them."""
+    """Tables often lie beside pictures, and text beside Parquet, to describe them."""
+    named = "picture, .npy, .npz, .parquet, .csv, .tsv or .jsonl file"
+    return list_files(inputs, (*_ARRAY_SUFFIXES, *picture_suffixes), _TABLE_ORDER, named)
+
+
+def list_texts(inputs: Path) -> list[InputFile]:
+    return list_files(inputs, (), (*_TABLE_ORDER, _LINES_SUFFIXES), ".parquet, .csv, .tsv, .jsonl or .txt file")
+
+
+def list_files(inputs: Path, whole: Suffixes, tables: Sequence[Suffixes], named: str) -> list[InputFile]:
+    """In the order of their names: the files that are `whole` items, or else those of the first kind of table."""
     if not inputs.exists():
         raise InputError(f"cannot read {inputs}: there is no such file or folder")
     root = inputs.absolute()
     paths = dict(sorted(_walk(root, "", ()))) if root.is_dir() else {root.name: str(root)}
-    names = [name for name in paths if name.lower().endswith((*_ARRAY_SUFFIXES, *picture_suffixes))]
-    for suffixes in (_PARQUET_SUFFIXES, _CSV_SUFFIXES + _JSON_SUFFIXES, ".json"):
+    names = [name for name in paths if name.lower().endswith(whole)]
+    for suffixes in tables:
         names = names or [name for name in paths if name.lower().endswith(suffixes) and not _is_bookkeeping(name)]
     if not names:
-        raise InputError(f"there is no picture, .npy, .npz, .parquet, .csv, .tsv or .jsonl file at {inputs}")
+        raise InputError(f"there is no {named} at {inputs}")
     if others := sorted(name for name in paths.keys() - names if not _is_bookkeeping(name)):
         warnings.warn(f"files of other kinds are left out: {len(others)}, such as {others[0]}", stacklevel=1)
     return [InputFile(storable(name), paths[name], stamp(paths[name])) for name in names]
@@ -88,7 +107,7 @@ def list_inputs(inputs: Path, picture_suffixes: Collection[str]) -> list[InputFi
 
 def _is_bookkeeping(name: str) -> bool:
     """Such as the `_SUCCESS` and `_temporary` that writers of Parquet leave."""
-    return "/_" in f"/{name}" and ("/" in name or not table_kind(name) or name.endswith(".json"))
+    return "/_" in f"/{name}" and ("/" in name or not row_kind(name) or name.endswith(".json"))
 
 
 def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[tuple[str, str]]:

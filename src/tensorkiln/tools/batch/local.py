@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import pyarrow as pa
-
-from tensorkiln.tools.batch.items import Reader, Runner
+from tensorkiln.system.deadlines import Deadline
+from tensorkiln.tools.batch.items import Reader
 from tensorkiln.tools.batch.listing import Task
 from tensorkiln.tools.batch.rows import Layout
+from tensorkiln.tools.batch.work import Done, Work, run_task
 
 _TASKS_A_THREAD = 2
 
 
 def run_here(
-    tasks: Iterable[Task], reader: Reader, runner: Runner, layout: Layout, threads: int
-) -> Generator[pa.Table, None, None]:
-    """A table for each task, in order. Items side by side keep the cores busy through decoding too."""
-    running: deque[Future[pa.Table]] = deque()
-    pool = ThreadPoolExecutor(threads)
+    tasks: Iterable[Task], reader: Reader, work: Work, layout: Layout, threads: int
+) -> Generator[Done, None, None]:
+    """In the order of the tasks. Items side by side keep the cores busy through decoding too."""
+    running: deque[Future[Done]] = deque()
+    pool, stopped = ThreadPoolExecutor(threads), threading.Event()
+    deadline = Deadline(is_cancelled=stopped.is_set)
     try:
         for task in tasks:
-            running.append(pool.submit(runner.table, reader.read(task), layout))
+            running.append(pool.submit(run_task, work, reader.read(task), layout, deadline))
             if len(running) >= threads * _TASKS_A_THREAD:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
     finally:
+        stopped.set()  # a recording under way may take hours
         pool.shutdown(cancel_futures=True)

@@ -11,39 +11,47 @@ from typing import Any
 
 from tensorkiln.ir.program import Port
 from tensorkiln.model.preprocessing.metadata import Metadata
+from tensorkiln.model.preprocessing.options import Preprocessing
 from tensorkiln.model.preprocessing.picture_input import (
     PictureInput,
     UnknownNormalisationError,
     layout_of,
     picture_input,
 )
-from tensorkiln.tools.batch.items import Runner
 from tensorkiln.tools.batch.listing import is_array
 from tensorkiln.tools.batch.results import another_job
 
 
 def settle_pictures(
-    runner: Runner,
     groups: Sequence[Sequence[Port]],
+    outputs: Sequence[Port],
+    given: Preprocessing,
     read_metadata: Callable[[], Metadata],
     earlier: Mapping[str, Any] | None,
     folder: Path,
-) -> tuple[Runner, dict[str, Any]]:
-    """With the job's settings that say so. Each group has the inputs that one picture of an item may be for."""
+) -> tuple[dict[str, PictureInput], dict[str, Any]]:
+    """By input, with the job's settings that say so. Each group has the inputs that one picture may be for."""
     groups = [ports for ports in groups if sum(bool(layout_of(port)) for port in ports) == 1]
     metadata = read_metadata() if groups else {}
     if earlier and all(map(is_array, earlier["inputs"])):
         earlier = None
-    settled = [_settled(runner, ports, metadata, earlier, folder) for ports in groups]
-    settings = {_setting(wanted): _described(wanted) for wanted in settled}
-    return replace(runner, pictures={wanted.name: wanted for wanted in settled}), settings
+    settled = [_settled(ports, outputs, given, metadata, earlier, folder) for ports in groups]
+    options = asdict(given)
+    del options["normalise"]  # only what it comes to counts
+    settings = {f"--{name.replace('_', '-')}": value for name, value in options.items()}
+    settings |= {_setting(wanted): _described(wanted) for wanted in settled}
+    return {wanted.name: wanted for wanted in settled}, settings
 
 
 def _settled(
-    runner: Runner, ports: Sequence[Port], metadata: Metadata, earlier: Mapping[str, Any] | None, folder: Path
+    ports: Sequence[Port],
+    outputs: Sequence[Port],
+    given: Preprocessing,
+    metadata: Metadata,
+    earlier: Mapping[str, Any] | None,
+    folder: Path,
 ) -> PictureInput:
     """A job of the first release recorded no preparation. It goes on as it began, unless that is known to be wrong."""
-    outputs, given = runner.model.outputs, runner.preprocessing
     begun = picture_input(ports, outputs, replace(given, normalise=None), None)
     if not earlier or earlier["settings"].get(_setting(begun), _described(begun)) != _described(begun):
         return picture_input(ports, outputs, given, metadata)

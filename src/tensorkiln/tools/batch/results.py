@@ -13,7 +13,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,7 @@ from tensorkiln.ir.types import Array
 from tensorkiln.system.atomic import DRAFT_NAME, replacing
 from tensorkiln.tools.batch.listing import JOB_FILE, InputFile, first_items
 from tensorkiln.tools.batch.parquet import open_parquet
-from tensorkiln.tools.batch.rows import ERROR, PATH, ROW, Layout, OutputColumn
+from tensorkiln.tools.batch.rows import ERROR, PATH, ROW, Layout
 from tensorkiln.tools.batch.shards import READ_ERRORS
 
 _LOCK_FILE = "_tensorkiln-job.lock"
@@ -85,8 +84,8 @@ class Results:
 
     def resume(
         self, settings: Mapping[str, Any], files: Sequence[InputFile], *, retry_failed: bool
-    ) -> tuple[Array, list[OutputColumn] | None]:
-        """Which items are pending and, if any row has outputs, their columns. A refusal changes nothing."""
+    ) -> tuple[Array, list[dict[str, Any]] | None]:
+        """Which items are pending and, if any row has outputs, their columns' records. A refusal changes nothing."""
         firsts = first_items(files)
         is_pending = np.ones(firsts[-1], bool)
         if not (job := self.job()):
@@ -112,7 +111,7 @@ class Results:
             self._count(table)
         if self.saved != np.count_nonzero(~is_pending):
             raise Error(f"{self._folder} holds some rows twice, as if a file had been copied. {_WAYS_OUT}")
-        return is_pending, [OutputColumn(**column) for column in job["outputs"]]
+        return is_pending, job["outputs"]
 
     def job(self) -> dict[str, Any] | None:
         """None unless a row has outputs."""
@@ -147,18 +146,19 @@ class Results:
     def begin(self, settings: Mapping[str, Any], files: Sequence[InputFile], layout: Layout) -> None:
         """The rows that are there must already agree with the arguments."""
         stamps = {file.name: file.stamp for file in files}
-        job = {"settings": settings, "outputs": list(map(asdict, layout.outputs)), "inputs": stamps}
+        job = {"settings": settings, "outputs": [column.record() for column in layout.outputs], "inputs": stamps}
         with replacing(self._folder / JOB_FILE) as file:
             file.write(json.dumps(job, indent=1).encode())
         self._saved_at = time.monotonic()
 
-    def add(self, table: pa.Table) -> bool:
-        """Whether that caused a file to be written."""
+    def add(self, table: pa.Table, seconds: float = 0) -> bool:
+        """Whether that caused a file to be written. The rows took so many `seconds` to make."""
         self._waiting.append(table)
         self._waiting_rows += len(table)
         self._waiting_bytes += table.nbytes
         is_due = self._waiting_rows >= max(_FEWEST_ROWS, self.saved * _SHARE_OF_SAVED)
-        if is_due := is_due or self._waiting_bytes >= _MOST_BYTES or time.monotonic() - self._saved_at >= _MOST_SECONDS:
+        seconds_at_stake = max(seconds, time.monotonic() - self._saved_at)
+        if is_due := is_due or self._waiting_bytes >= _MOST_BYTES or seconds_at_stake >= _MOST_SECONDS:
             self.save()
         return is_due
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -25,11 +25,61 @@ class Outcome:
     row: int | None
     outputs: Mapping[str, Any] = field(default_factory=dict)
     error: str | None = None
+    remark: str | None = None
+
+
+class Column(Protocol):
+    """Of outputs."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def type(self) -> pa.DataType: ...
+
+    def record(self) -> dict[str, Any]:
+        """For the job's file, so only what JSON can hold."""
+
+    def cell(self, output: Any) -> Any:
+        """Raises if the output does not fit the column."""
+
+    def array(self, cells: Sequence[Any]) -> pa.Array:
+        """An item that failed has None."""
+
+
+@dataclass(frozen=True)
+class PlainColumn:
+    """Of Python's own values."""
+
+    name: str
+    type: pa.DataType
+
+    def record(self) -> dict[str, Any]:
+        return {"name": self.name, "type": str(self.type)}
+
+    def cell(self, output: Any) -> Any:
+        return output
+
+    def array(self, cells: Sequence[Any]) -> pa.Array:
+        return pa.array(cells, self.type)
+
+
+class VectorColumn(PlainColumn):
+    """An item that failed has a vector of nulls: older releases of pyarrow refuse a null list of a fixed size."""
+
+    def __init__(self, name: str, width: int) -> None:
+        super().__init__(name, pa.list_(pa.float32(), width))
+
+    def array(self, cells: Sequence[Any]) -> pa.Array:
+        nothing = np.zeros(width := self.type.list_size, FLOAT32)
+        values = np.concatenate([nothing if cell is None else cell for cell in cells])
+        is_absent = np.repeat([cell is None for cell in cells], width)
+        return pa.FixedSizeListArray.from_arrays(pa.array(values, pa.float32(), mask=is_absent), width)
 
 
 @dataclass(frozen=True)
 class OutputColumn:
-    """Holds only what JSON can. `rank` counts the levels of lists, without a sequence's own."""
+    """Of a model's own output. `rank` counts the levels of lists, without a sequence's own."""
 
     name: str
     dtype: str
@@ -54,8 +104,10 @@ class OutputColumn:
         type = pa.map_(_element_type(named_dtype(self.key_dtype)), type) if self.key_dtype else type
         return pa.list_(type) if self.is_sequence else type
 
+    def record(self) -> dict[str, Any]:
+        return asdict(self)
+
     def cell(self, output: Any) -> Any:
-        """Raises if the output does not fit the column."""
         if output is None or self.key_dtype:
             return output
         return [self._tensor(element).tolist() for element in output] if self.is_sequence else self._tensor(output)
@@ -116,7 +168,7 @@ def describe_outputs(
 class Layout:
     """`path`, for a table `row` and the kept columns, then the outputs, and `error`."""
 
-    def __init__(self, kept: Sequence[pa.Field] | None, outputs: Sequence[OutputColumn]) -> None:
+    def __init__(self, kept: Sequence[pa.Field] | None, outputs: Sequence[Column]) -> None:
         self.outputs, self._has_rows = outputs, kept is not None
         identity = [(PATH, pa.string()), (ROW, pa.int64())][: 1 + self._has_rows]
         taken = {PATH, ROW, ERROR}

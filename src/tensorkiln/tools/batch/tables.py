@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from tensorkiln.errors import Error, InputError
-from tensorkiln.tools.batch import delimited, json_lines, parquet
-from tensorkiln.tools.batch.listing import InputFile, Span, share_out, stamp, table_kind
+from tensorkiln.tools.batch import delimited, json_lines, lines, parquet
+from tensorkiln.tools.batch.listing import InputFile, Span, row_kind, share_out, stamp
 from tensorkiln.tools.batch.records import RecordCursor
 from tensorkiln.tools.batch.shards import READ_ERRORS, Contents, Cursor, Rows
 
@@ -19,6 +19,7 @@ _KINDS: dict[str | None, tuple[Callable[[str], Contents], Callable[[str], Cursor
     "parquet": (parquet.scan, parquet.ParquetCursor),
     "csv": (delimited.scan, partial(RecordCursor, delimited.read_records)),
     "json": (json_lines.scan, partial(RecordCursor, json_lines.read_records)),
+    "lines": (lines.scan, partial(RecordCursor, lines.read_records)),
 }
 _ROWS_AT_A_TIME = 256
 
@@ -28,7 +29,7 @@ def scan_tables(files: Sequence[InputFile]) -> tuple[list[InputFile], list[tuple
     counted, schemas, reasons = [], [], []
     for file in files:
         try:
-            contents = _KINDS[table_kind(file.name)][0](file.path)
+            contents = _KINDS[row_kind(file.name)][0](file.path)
         except READ_ERRORS as error:
             counted.append(file)
             reasons.append(f"cannot read {file.path}: {error}")
@@ -51,7 +52,7 @@ class TableReader:
         return TableReader, (self._fed, self._kept)
 
     def read(self, span: Span) -> list[Rows]:
-        file, (scan, open_cursor) = span.file, _KINDS[table_kind(span.file.name)]
+        file, (scan, open_cursor) = span.file, _KINDS[row_kind(span.file.name)]
         if file.rows is None:
             try:
                 scan(file.path)
