@@ -6,6 +6,7 @@ said, since a mistake would then repeat itself.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -84,7 +85,11 @@ class Transcription:
         """Known from the first segment on."""
         self.seconds: float = 0.0
         """How far it has come."""
-        self._segments = self._transcribe(blocks)
+        self.is_over = False
+        """Whether its last window is known to have been given."""
+        self.windows = self._transcribe(blocks)
+        """For the project's tools, in place of the segments one by one: those of each window, which may be none."""
+        self._segments = itertools.chain.from_iterable(self.windows)
 
     def __iter__(self) -> Transcription:
         return self
@@ -95,10 +100,13 @@ class Transcription:
     def finish(self, earlier: Sequence[Segment] = ()) -> Transcript:
         """With the rest of the segments, after the `earlier` ones that have been taken."""
         segments = [*earlier, *self]
-        text = self._rules.text([token for segment in segments for token in segment.tokens])
-        return Transcript(text.strip(), self.language, segments, self.seconds)
+        return Transcript(self.text(segments).strip(), self.language, segments, self.seconds)
 
-    def _transcribe(self, blocks: Iterator[Array]) -> Iterator[Segment]:
+    def text(self, segments: Sequence[Segment]) -> str:
+        """With the space that parts them from the text before, in a language that has one."""
+        return self._rules.text([token for segment in segments for token in segment.tokens])
+
+    def _transcribe(self, blocks: Iterator[Array]) -> Iterator[list[Segment]]:
         ahead, done = np.empty(0, FLOAT32), 0
         while True:
             while len(ahead) <= self._window * TICK and (block := next(blocks, None)) is not None:
@@ -109,8 +117,8 @@ class Transcription:
             is_last, window = len(ahead) <= self._window * TICK, ahead[: self._window * TICK]
             segments, ticks = self._advance(window, done, is_last=is_last)
             done, ahead = done + min(ticks * TICK, len(ahead)), ahead[ticks * TICK :]
-            self.seconds = done / RATE
-            yield from segments
+            self.seconds, self.is_over = done / RATE, is_last and not len(ahead)
+            yield segments
 
     def _advance(self, samples: Array, done: int, *, is_last: bool) -> tuple[list[Segment], int]:
         """The segments at the beginning of these samples, and the ticks that are then dealt with."""
