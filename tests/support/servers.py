@@ -71,6 +71,13 @@ def serving(*arguments, prelude="", **environment):
             process.kill()
 
 
+def openai_client(server, token="none"):
+    import openai
+
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=f"http://{server.address}/v1", api_key=token, max_retries=0, http_client=direct)
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 60
     while not condition():

@@ -9,27 +9,32 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
-from tensorkiln.cli.language_options import Context, KvCacheBytes, Weights, load_visibly
+from tensorkiln.cli import language_options
+from tensorkiln.cli.language_options import Context, KvCacheBytes, MaxTokens, Pooling, Weights
 from tensorkiln.cli.options import ModelOptions, with_model_options
 from tensorkiln.cli.terminal import show
 from tensorkiln.errors import Error
 from tensorkiln.ir.printer import printable
 from tensorkiln.system.limits import machine_memory
 from tensorkiln.system.packages import require_packages
+from tensorkiln.tasks.kinds import Kind, kind_of
 from tensorkiln.tasks.text.folders import names_folder
 
 if TYPE_CHECKING:
     from tensorkiln.tools.serve.batching import Batching
+    from tensorkiln.tools.serve.metrics import Metrics
+    from tensorkiln.tools.serve.v1 import Served
 
 _TOKEN_VARIABLE = "TENSORKILN_TOKEN"
 _MOST_DEFAULT_BYTES = 1 << 30
 _CACHED_CONTEXTS = 4
+_PACKAGES = ("prometheus_client", "starlette", "uvicorn", "httptools", "python_multipart")
 
 
 def serve(
@@ -67,19 +72,23 @@ def serve(
     weights: Weights = None,
     context: Context = None,
     kv_cache_bytes: KvCacheBytes = None,
+    max_tokens: MaxTokens = None,
+    pooling: Pooling = None,
+    max_audio_seconds: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Answer 413 to a longer sound; 0 for no limit.")
+    ] = 4 * 3600,
 ) -> None:
     """Serve models over HTTP, by the Open Inference Protocol v2. Each is named by its file's stem.
 
     A language model, given as for `generate`, answers OpenAI's /v1/chat/completions and /v1/completions.
+    An embedder answers /v1/embeddings, a reranker /v1/rerank, and Whisper /v1/audio/transcriptions.
     """
-    require_packages("serving", "tensorkiln[serve]", "prometheus_client", "starlette", "uvicorn", "httptools")
-    from tensorkiln.tasks.kinds import kind_of
+    require_packages("serving", "tensorkiln[serve]", *_PACKAGES)
     from tensorkiln.tools.serve.access import Access
-    from tensorkiln.tools.serve.chat import chat_routes
     from tensorkiln.tools.serve.listening import close_or_exit, listen, serve_until_stopped, url_of
-    from tensorkiln.tools.serve.replier import Replier
     from tensorkiln.tools.serve.runner import Runner
     from tensorkiln.tools.serve.service import Service
+    from tensorkiln.tools.serve.v1 import v1_routes
     from tensorkiln.tools.serve.v2 import v2_routes
 
     paths, token = _by_name([options.model, *(more or ())]), _chosen_token(token)
@@ -94,29 +103,82 @@ def serve(
         )
         if token is None and not is_loopback:
             warnings.warn(f"there is no token, so anyone who can reach {host} can run the models", stacklevel=1)
-        language_models = {name for name, path in paths.items() if kind_of(path) == "language_model"}
-        if not language_models and (weights, context, kv_cache_bytes) != (None, None, None):
-            raise Error("--kv-cache-bytes, --weights and --context apply to language models, and none is given")
-        runners, repliers = [], []
+        kinds, seconds = {name: kind_of(path) for name, path in paths.items()}, timeout or math.inf
+        tasks = _TaskOptions(
+            weights, context, kv_cache_bytes, max_tokens, pooling, max_batch, seconds, max_audio_seconds or math.inf
+        )
+        tasks.check(set(kinds.values()))
+        runners, served = [], []
         for name, path in paths.items():
             own = replace(options, model=path)
-            if name in language_models:
-                loaded = load_visibly(own, weights, context, kv_cache_bytes, _CACHED_CONTEXTS)
-                use = "chat at /v1/chat/completions" if loaded.has_chat_template else "text at /v1/completions"
-                show(f"{name}: {use}, with a context of {loaded.context} tokens")
-                repliers.append(stack.enter_context(closing(Replier(name, loaded, service.metrics))))
+            if kind := kinds[name]:
+                served.append(stack.enter_context(closing(tasks.load(name, kind, own, service.metrics))))
                 continue
             model, batching = own.load(), _plan_batching(name, own, max_batch)
-            runner = Runner(name, model, batching, service.metrics, workers, timeout or math.inf)
+            runner = Runner(name, model, batching, service.metrics, workers, seconds)
             runners.append(stack.enter_context(closing(runner)))
 
         def announce() -> None:
             show(f"Serving on {url_of(listener)}")
             sys.stdout.flush()
 
-        routes = v2_routes(service, runners) + chat_routes(service, repliers)
+        routes = v2_routes(service, runners) + v1_routes(service, served)
         serve_until_stopped(service.application(routes), listener, announce, shutdown_timeout)
         close_or_exit(stack.close)
+
+
+@dataclass(frozen=True)
+class _TaskOptions:
+    weights: str | None
+    context: int | None
+    kv_cache_bytes: int | None
+    max_tokens: int | None
+    pooling: str | None
+    max_batch: int
+    timeout: float
+    max_audio_seconds: float
+
+    def check(self, kinds: set[Kind | None]) -> None:
+        uses = {
+            "weights": get_args(Kind),
+            "context": ("language_model",),
+            "kv_cache_bytes": ("language_model",),
+            "max_tokens": ("embedder", "reranker"),
+            "pooling": ("embedder",),
+        }
+        for option, takers in uses.items():
+            if getattr(self, option) is not None and kinds.isdisjoint(takers):
+                nouns = " or ".join(f"{kind.replace('_', ' ')}s" for kind in takers)
+                raise Error(f"--{option.replace('_', '-')} applies to {nouns}, and none is given")
+
+    def load(self, name: str, kind: Kind, options: ModelOptions, metrics: Metrics) -> Served[Any]:
+        """A kind's module is imported after its model is loaded, which finds the packages that it needs."""
+        if kind == "language_model":
+            model = language_options.load_visibly(
+                options, self.weights, self.context, self.kv_cache_bytes, _CACHED_CONTEXTS
+            )
+            from tensorkiln.tools.serve.chat import ServedLanguageModel
+
+            use = "chat at /v1/chat/completions" if model.has_chat_template else "text at /v1/completions"
+            show(f"{name}: {use}, with a context of {model.context} tokens")
+            return ServedLanguageModel(name, model, metrics)
+        if kind == "embedder":
+            embedder = language_options.load_embedder_visibly(options, self.weights, self.max_tokens, self.pooling)
+            from tensorkiln.tools.serve.embeddings import ServedEmbedder
+
+            show(f"{name}: vectors of {embedder.width} at /v1/embeddings, from up to {embedder.max_tokens} tokens")
+            return ServedEmbedder(name, embedder, metrics, self.max_batch, self.timeout)
+        if kind == "reranker":
+            reranker = language_options.load_reranker_visibly(options, self.weights, self.max_tokens)
+            from tensorkiln.tools.serve.embeddings import ServedReranker
+
+            show(f"{name}: scores at /v1/rerank, from up to {reranker.max_tokens} tokens")
+            return ServedReranker(name, reranker, metrics, self.max_batch, self.timeout)
+        transcriber = language_options.load_transcriber_visibly(options, self.weights)
+        from tensorkiln.tools.serve.audio import ServedTranscriber
+
+        show(f"{name}: transcripts at /v1/audio/transcriptions")
+        return ServedTranscriber(name, transcriber, metrics, self.timeout, self.max_audio_seconds)
 
 
 def _by_name(paths: Sequence[str]) -> dict[str, str]:

@@ -10,7 +10,7 @@ import pytest
 from onnx.helper import make_node
 from support.checkpoints import chat_tokens, write_checkpoint
 from support.onnx_models import make_model
-from support.servers import serving, wait_until
+from support.servers import openai_client, serving, wait_until
 
 import tensorkiln
 
@@ -23,8 +23,7 @@ def user(text):
 
 
 def connect(server, token=TOKEN):
-    direct = openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(base_url=f"http://{server.address}/v1", api_key=token, max_retries=0, http_client=direct)
+    return openai_client(server, token)
 
 
 def text_of(chunks):

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from tensorkiln.errors import InputError
-from tensorkiln.system.documents import without_nulls
-from tensorkiln.tools.serve.long_json import parse_object, read_as
+from tensorkiln.tools.serve.fields import Unbuilt, read_fields, switched_off
+from tensorkiln.tools.serve.long_json import read_as
 
 _MOST_CHOICES, _COMPLETION_TOKENS = 128, 16
 _OPTIONS = """
@@ -22,8 +22,8 @@ _OFF = """
     truncate_prompt_tokens prompt_logprobs structured_outputs guided_json guided_regex guided_choice guided_grammar
     grammar json_schema mirostat dry_multiplier xtc_probability dynatemp_range samplers lora top_a
 """
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(_OFF.split(), (False, "", [], {}, "none")),
+_UNBUILT: Unbuilt = {
+    **switched_off(_OFF),
     **dict.fromkeys(("best_of", "typical_p", "length_penalty", "repeat_penalty", "tfs_z"), (1,)),
     **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
     "modalities": (["text"],),
@@ -31,8 +31,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "reasoning_effort": ("none", "medium"),
     "n_predict": (-1,),
 }
-"""What would change the answer and is not built, with the values that ask for nothing. These are OpenAI's fields, and
-those of other servers. The rest are ignored."""
 
 
 class _Part(Struct):
@@ -89,15 +87,6 @@ class Asked:
     echoes: bool = False
 
 
-def _fields(body: bytearray) -> dict[str, Any]:
-    """A null within a schema is a value like any other."""
-    fields = without_nulls(parse_object(body, len(body), keeps_nulls=True))
-    for name, neutral in _NEUTRAL.items():
-        if name in fields and fields[name] not in neutral:
-            raise InputError(f"{name} is {fields[name]!r:.80}, which is not supported")
-    return fields
-
-
 def _asked(request: _Common, prompts: list[Any], options: dict[str, Any], *, echoes: bool = False) -> Asked:
     if len(prompts) * request.n > _MOST_CHOICES:
         raise InputError(f"the request asks for {len(prompts) * request.n} choices, where {_MOST_CHOICES} is the most")
@@ -108,7 +97,7 @@ def _asked(request: _Common, prompts: list[Any], options: dict[str, Any], *, ech
 
 
 def read_chat_request(body: bytearray) -> Asked:
-    request = read_as(_Chat, fields := _fields(body))
+    request = read_as(_Chat, fields := read_fields(body, _UNBUILT))
     options = {name: fields[name] for name in _OPTIONS.split() if name in fields}
     options |= {name: getattr(request, name) for name in ("logprobs", "top_logprobs", "parallel_tool_calls")}
     if request.echo:
@@ -119,7 +108,7 @@ def read_chat_request(body: bytearray) -> Asked:
 
 
 def read_completion_request(body: bytearray) -> Asked:
-    request = read_as(_Completion, fields := _fields(body))
+    request = read_as(_Completion, fields := read_fields(body, _UNBUILT))
     options = {name: fields[name] for name in _OPTIONS.split() if name in fields}
     options = {"max_tokens": _COMPLETION_TOKENS, "raw": True} | options
     if request.logprobs is not None:

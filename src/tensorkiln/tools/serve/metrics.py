@@ -27,6 +27,12 @@ class Metrics:
         self.generated_tokens = Counter(
             "tensorkiln_generated_tokens", "The tokens of a language model's replies.", ["model"], registry=registry
         )
+        self.cut_texts = Counter(
+            "tensorkiln_truncated_texts", "The texts that were cut at the longest length.", ["model"], registry=registry
+        )
+        self.sound_seconds = Counter(
+            "tensorkiln_audio_seconds", "The sound that has been transcribed.", ["model"], registry=registry
+        )
         self.batch_requests = Histogram(
             "tensorkiln_batch_requests", "The requests in each run.", ["model"], registry=registry, buckets=_REQUESTS
         )

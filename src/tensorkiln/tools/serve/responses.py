@@ -79,12 +79,13 @@ async def on_refusal(request: Request, error: Exception) -> Response:
     return refusal(request.scope, error.status_code, message, error.headers)
 
 
+def status_of(error: Exception) -> int:
+    return 400 if isinstance(error, InputError | UnsupportedError) else 504 if isinstance(error, DeadlineError) else 500
+
+
 async def on_error(request: Request, error: Exception) -> Response:
-    status = (
-        400 if isinstance(error, InputError | UnsupportedError) else 504 if isinstance(error, DeadlineError) else 500
-    )
     code = "context_length_exceeded" if isinstance(error, ContextError) else None
-    return refusal(request.scope, status, public_message(error), code=code)
+    return refusal(request.scope, status_of(error), public_message(error), code=code)
 
 
 async def on_fault(request: Request, error: Exception) -> Response:

@@ -9,13 +9,13 @@ from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from tensorkiln.errors import DeadlineError, Error, FileError, InputError, UnsupportedError
 from tensorkiln.ir.program import ENTROPY_STATE, fresh_entropy
 from tensorkiln.model.feeds import FeedChecker
 from tensorkiln.model.model import Model
 from tensorkiln.model.state import State, arrays_of
 from tensorkiln.tools.serve.batching import Arrays, Batching
 from tensorkiln.tools.serve.metrics import Metrics
+from tensorkiln.tools.serve.outcomes import deliver, outcome_of
 
 
 @dataclass(eq=False)
@@ -110,22 +110,11 @@ class Runner:
             answers = self._batching.split(results, [request.rows for request in requests])
         except Exception:
             return False
-        _deliver(requests, answers)
+        deliver([request.answer for request in requests], answers)
         return True
 
     def _run_alone(self, request: _Request) -> None:
-        outcome: Arrays | Exception
-        try:
-            outcome = self._run(request.feeds, request.state, [request])
-        except MemoryError as error:
-            outcome = Error(f"out of memory: {error}")
-        except (InputError, UnsupportedError) as error:
-            outcome = InputError(str(error))  # without its traceback, which would keep the inputs alive in a cycle
-        except Error as error:
-            outcome = (type(error) if isinstance(error, DeadlineError | FileError) else Error)(str(error))
-        except Exception as error:
-            outcome = error
-        _deliver([request], [outcome])
+        deliver([request.answer], [outcome_of(lambda: self._run(request.feeds, request.state, [request]))])
 
     def _run(self, feeds: Arrays, state: State | None, requests: Sequence[_Request]) -> Arrays:
         if state is None and not self._batching:  # a model that is batched has no state
@@ -138,16 +127,3 @@ class Runner:
             results = self.model.run(feeds, state, timeout=self._timeout, cancelled=is_unwanted)
         self._batch_requests.observe(len(requests))
         return results
-
-
-def _deliver(requests: Sequence[_Request], outcomes: Sequence[Arrays | Exception]) -> None:
-    def settle() -> None:
-        for request, outcome in zip(requests, outcomes, strict=True):
-            if request.answer.cancelled():
-                continue
-            if isinstance(outcome, Exception):
-                request.answer.set_exception(outcome)
-            else:
-                request.answer.set_result(outcome)
-
-    requests[0].answer.get_loop().call_soon_threadsafe(settle)

@@ -53,7 +53,7 @@ def v2_routes(service: Service, runners: Sequence[Runner]) -> list[Route]:
     def find(request: Request) -> _Endpoint:
         name, wanted = request.path_params["name"], request.path_params.get("version", VERSION)
         if name not in endpoints:
-            others = ", ".join(map(repr, endpoints)) or "only language models, at /v1/chat/completions"
+            others = ", ".join(map(repr, endpoints)) or "only the models at /v1/models"
             raise HTTPException(404, f"there is no model {name!r}: the server has {others}")
         if wanted != VERSION:
             raise HTTPException(404, f"model {name!r} has no version {wanted!r}: its only one is {VERSION}")
