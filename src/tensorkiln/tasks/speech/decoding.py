@@ -40,8 +40,8 @@ class Impression(NamedTuple):
 
     no_speech: float
     language: str
-    certainty: float
-    """The chance of that language, or 0 where there is no choice."""
+    certainty: float | None
+    """The chance of that language, if there is a choice."""
 
 
 class Rules:
@@ -102,7 +102,7 @@ class Rules:
         logits = _checked(session.logits([self.start], 0, deadline))
         no_speech, among = math.exp(logits[self._no_speech] - _log_total(logits)), logits[list(self.languages.values())]
         if not self.languages:
-            return Impression(no_speech, "en", 0.0)
+            return Impression(no_speech, "en", None)
         return Impression(no_speech, list(self.languages)[among.argmax()], math.exp(among.max() - _log_total(among)))
 
     def preamble(self, prompt: Sequence[int], language: str, task: str, *, is_timed: bool) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from typing import Literal
 
@@ -20,10 +21,11 @@ from tensorkiln.tasks.speech.description import Description
 from tensorkiln.tasks.text.checkpoint import Safetensors, open_shards
 from tensorkiln.tasks.text.description import Tokenizing, interpreting
 from tensorkiln.tasks.text.families import FAMILIES, Depth, Size, read_fields, refuse_quantized, refuse_unless
-from tensorkiln.tasks.text.folders import CONFIG, Folder, names_folder, open_folder
+from tensorkiln.tasks.text.folders import CONFIG, TOKENIZER, Folder, names_folder, open_folder
 
 WEIGHT_FORMATS = {"f32": None, "int8": "q8_0"}
-_FEATURES, _GENERATION = "preprocessor_config.json", "generation_config.json"
+_PIECES, _MERGES, _ADDED = "vocab.json", "merges.txt", "added_tokens.json"
+_FEATURES, _PROCESSOR, _GENERATION = "preprocessor_config.json", "processor_config.json", "generation_config.json"
 _MULTILINGUAL_TOKENS = 51_865
 
 
@@ -91,13 +93,26 @@ def _check_features(folder: Folder, whisper: Whisper) -> None:
         "padding_value": 0,
     }
     usual |= {"feature_size": whisper.num_mel_bins, "n_samples": whisper.max_source_positions * ports.TICK}
-    for name, value in folder.json(_FEATURES).items():
-        refuse_unless(value == usual.get(name, value), f"{name} {value} in {folder.location(_FEATURES)}")
+    with interpreting(folder.location(_PROCESSOR)):
+        settings = folder.json(_FEATURES) | folder.json(_PROCESSOR).get("feature_extractor", {})
+    for name, value in settings.items():
+        refuse_unless(value == usual.get(name, value), f"the feature extractor's {name} {value} in {folder.name}")
+
+
+def _from_merges(folder: Folder) -> str | None:
+    """Most fine-tuned models were saved without tokenizer.json."""
+    if folder.has(TOKENIZER) or not (folder.offers(_PIECES) and folder.offers(_MERGES)):
+        return None
+    pieces, added = folder.json(_PIECES), folder.json(_ADDED) if folder.offers(_ADDED) else {}
+    merges = [line.split(" ") for line in (folder.text(_MERGES) or "").splitlines() if not line.startswith("#version")]
+    bytewise = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    model = {"type": "BPE", "vocab": pieces | added, "merges": merges}
+    return json.dumps({"model": model, "pre_tokenizer": bytewise, "decoder": bytewise})
 
 
 def _describe(folder: Folder, whisper: Whisper) -> Description:
     """The tokens that config.json forces are those of English in models of every language, and do not count."""
-    tokenizing, generation = Tokenizing.read(folder), folder.json(_GENERATION)
+    tokenizing, generation = Tokenizing.read(folder, _from_merges(folder)), folder.json(_GENERATION)
     with interpreting(folder.location(_GENERATION)):
         settings, forced = generation or folder.json(CONFIG), dict(generation.get("forced_decoder_ids") or ())
         is_multilingual = generation.get("is_multilingual", whisper.vocab_size >= _MULTILINGUAL_TOKENS)

@@ -137,6 +137,9 @@ class Transcription:
         has_looped = attempt.temperature > self._request.temperature or attempt.is_cut
         if not spans or _is_invented(impression, attempt.logprob, words, seconds_active, has_looped=has_looped):
             return [], length
+        if (attempt.is_cut or not attempt.is_complete) and ticks == length > self._window // 4:
+            shorter = activity.quietest(length // 3, 2 * length // 3)  # or the rest of the window would be lost
+            return self._advance(samples[: shorter * TICK], done, is_last=True)
         self.language = self.language or impression.language
 
         def seconds(tick: int) -> float:
@@ -191,10 +194,11 @@ class Transcription:
 
 def _is_invented(impression: Impression, logprob: float, tokens: int, seconds: float, *, has_looped: bool) -> bool:
     """Whether the text is of clicks, gusts or music. No one sign will do: hard speech shows each of them too."""
-    if impression.no_speech > 0.6 and (logprob < -1 or tokens < 8):
+    no_speech, _, certainty = impression
+    if no_speech > 0.6 and (logprob < -1 or tokens < 8 or (certainty or 1) < 0.5):
         return True
     is_poor = logprob < -1.25 or has_looped or (logprob < -0.8 and tokens < 2 * seconds)
-    return is_poor and impression.no_speech > 0.15 and impression.certainty < 0.8
+    return is_poor and no_speech > 0.15 and (certainty or 0) < 0.8
 
 
 def _before_repeats(attempt: Attempt, end: int) -> Attempt:
