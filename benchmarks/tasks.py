@@ -44,7 +44,7 @@ def race(engines: Mapping[str, Engine], warming: Any, work: Any, rounds: int) ->
 
 
 def read_sentences(path: Path) -> list[str]:
-    return re.split(r"(?<=[a-z][.?!]) (?=[A-Z])", " ".join(path.read_text("utf-8").split()))
+    return re.split(r"(?<=[a-z][.?!:;]) (?=[A-Z])", " ".join(path.read_text("utf-8").split()))
 
 
 def our_embedder(options: argparse.Namespace, weights: str) -> Callable[[list[str]], np.ndarray]:

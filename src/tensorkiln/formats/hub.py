@@ -67,20 +67,6 @@ def find(name: str) -> Path | None:
         return None
 
 
-def check_absent(name: str) -> None:
-    """Raises unless the hub has said, now or before, that it has no such file. The cache may hold part of a folder."""
-    from huggingface_hub import errors, try_to_load_from_cache
-
-    repository, revision, file = HubName.parse(name)
-    if not try_to_load_from_cache(repository, file, revision=revision):
-        try:
-            download(name)
-        except ModelError as error:
-            cause = error.__cause__
-            if isinstance(cause, errors.LocalEntryNotFoundError) or not isinstance(cause, errors.EntryNotFoundError):
-                raise
-
-
 def download_beside(name: str, downloaded: Path, relative: str) -> Path:
     """From the same commit as the file that `download(name)` gave."""
     repository, _, file = HubName.parse(name)
@@ -88,8 +74,8 @@ def download_beside(name: str, downloaded: Path, relative: str) -> Path:
     return download(f"{SCHEME}{repository}@{_commit_of(downloaded, file)}/{other}")
 
 
-def download_folder(name: str, patterns: Sequence[str]) -> Path:
-    """Those of its files that match, or whatever the cache has of it if the hub does not answer in time."""
+def download_folder(name: str, patterns: Sequence[str], *, waits: bool = False) -> Path:
+    """Those of its files that match, or whatever the cache has of it if the hub does not answer: in time, or at all."""
     from huggingface_hub import HfApi, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -106,7 +92,7 @@ def download_folder(name: str, patterns: Sequence[str]) -> Path:
 
     with contextlib.suppress(OSError, ValueError):
         cached = snapshot(local_files_only=True)
-        if _prompt_answer(lambda: HfApi().model_info(repository, revision=revision).sha) is None:
+        if not waits and _prompt_answer(lambda: HfApi().model_info(repository, revision=revision).sha) is None:
             return cached
     try:
         return snapshot()

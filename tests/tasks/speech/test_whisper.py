@@ -127,3 +127,17 @@ def test_a_checkpoint_that_is_not_understood_is_refused(file, changes, words, tm
     edit_json(write_whisper(tmp_path) / file, **changes)
     with pytest.raises((ModelError, UnsupportedError), match=words):
         tensorkiln.load_transcriber(tmp_path, backend="reference")
+
+
+def test_a_tokenizer_that_was_saved_in_its_parts(tmp_path):
+    folder, options = write_whisper(tmp_path), {"prompt": "déjà vu", "language": "fr"}
+    want = tensorkiln.load_transcriber(folder, backend="reference").transcribe(babble(1), RATE, **options)
+    whole = json.loads((folder / "tokenizer.json").read_text("utf-8"))
+    (folder / "tokenizer.json").unlink()
+    (folder / "vocab.json").write_text(json.dumps(whole["model"]["vocab"]))
+    (folder / "added_tokens.json").write_text(
+        json.dumps({each["content"]: each["id"] for each in whole["added_tokens"]})
+    )
+    (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *map(" ".join, whole["model"]["merges"])]), "utf-8")
+    assert want.text
+    assert tensorkiln.load_transcriber(folder, backend="reference").transcribe(babble(1), RATE, **options) == want

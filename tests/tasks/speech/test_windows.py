@@ -9,8 +9,8 @@ from support.whisper import END, RATE, babble, special_tokens, write_whisper
 
 from tensorkiln import ModelError
 from tensorkiln.tasks.speech import open_transcriber
-from tensorkiln.tasks.speech.decoding import Rules
-from tensorkiln.tasks.speech.transcription import Request, Transcription
+from tensorkiln.tasks.speech.decoding import Impression, Rules
+from tensorkiln.tasks.speech.transcription import Request, Transcription, _is_invented
 
 SPECIAL, WINDOW = special_tokens(), 1500
 FIRST_TIME = SPECIAL["notimestamps"] + 1
@@ -147,6 +147,21 @@ def test_a_loop_is_tried_again_at_higher_temperatures(start):
 
 def test_a_loop_that_stays_is_said_once(start):
     assert start(babble(5), *[LOOP] * 6)[0].finish().text == "so it goes"
+
+
+def test_a_window_whose_text_is_cut_is_heard_again_in_parts(start):
+    unending = " ".join(map(str, range(60)))
+    transcription, session = start(sound := babble(20), [unending], ["a"], [" b"], is_timed=False)
+    assert transcription.finish().text == "a b"
+    np.testing.assert_array_equal(np.concatenate(session.heard[1:]), sound)
+
+
+@pytest.mark.parametrize(
+    ("no_speech", "certainty", "logprob", "is_invented"),
+    [(0.35, 0.2, -1.6, True), (0.86, 0.3, -0.3, True), (0.06, 0.8, -1.3, False), (0.7, None, -0.3, False)],
+)
+def test_hard_speech_is_told_from_noise_by_several_signs(no_speech, certainty, logprob, is_invented):
+    assert _is_invented(Impression(no_speech, "en", certainty), logprob, 40, 10, has_looped=False) == is_invented
 
 
 def test_repeating_at_a_human_pace_is_kept(start):

@@ -14,7 +14,6 @@ from typing import Annotated, Any, Literal, TypeAlias, get_args
 from msgspec import Meta, Struct, structs
 
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.formats import hub
 from tensorkiln.system.documents import typed, without_nulls
 from tensorkiln.tasks.embedding.description import Kind
 from tensorkiln.tasks.text.description import interpreting
@@ -138,8 +137,6 @@ def _implied(folder: Folder, kind: Kind, pooling: str | None) -> tuple[Folder, T
     if kind == "reranker":
         return folder, Transformer("sequence-classification", modality_config=modalities), []
     if not pooling:
-        if folder.name.startswith(hub.SCHEME):
-            hub.check_absent(folder.location(MODULES))
         problem = f"{folder.name} has no {MODULES} to tell how its tokens are pooled"
         if config.get("model_type") == "qwen3":
             raise UnsupportedError(f"{problem}. If it was trained to embed, give pooling='lasttoken'")

@@ -52,6 +52,8 @@ def open_model(kind: Kind, name: str, weights: str | None, pooling: str | None) 
         root, export = folder_around(name), file
     if (above := _checkpoint_above(root)) is not None:
         root, export = above, export or Source(root.location("model.onnx"))
+    if kind == "embedder" and not pooling and not root.has(MODULES):
+        root = open_folder(root.name, waits=True)  # another program may have cached only the files that it needs
     _check_kind(root, kind)
     modules = read_modules(root, kind, pooling)
     folder, pipeline, config = modules.folder, modules.pipeline, modules.folder.json(CONFIG)

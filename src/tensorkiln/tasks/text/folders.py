@@ -76,11 +76,11 @@ def names_folder(name: str) -> bool:
     return bool(match) and not name.endswith((".kiln", ".onnx", ".tflite", ".circle", ".zip", ".gguf"))
 
 
-def open_folder(name: str) -> Folder:
+def open_folder(name: str, *, waits: bool = False) -> Folder:
     if os.path.lexists(name) or not (match := _HUB_NAME.fullmatch(name)):
         return Folder(name, Path(name))
     name = f"{hub.SCHEME}{match[1]}{match[2]}"
-    return Folder(name, hub.download_folder(name, _SMALL_FILES))
+    return Folder(name, hub.download_folder(name, _SMALL_FILES, waits=waits))
 
 
 def folder_around(file: str) -> Folder:
