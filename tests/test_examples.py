@@ -33,7 +33,7 @@ def test_sentence_search(example, tmp_path):
 @needs_zoo
 def test_object_detection(example):
     pictures = MEDIA / "chelsea.png", MEDIA / "astronaut.png"
-    found = example("detect_objects.py", zoo_model("ssd_mobilenet_v1_uint8"), MEDIA / "coco_90.txt", *pictures)
+    found = example("detect_objects.py", zoo_model("ssd_mobilenet_v1_uint8"), *pictures)
     assert found[0].startswith(f"{pictures[0]}: cat ")
     assert found[1].startswith(f"{pictures[1]}: person ")
 

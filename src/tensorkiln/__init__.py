@@ -12,6 +12,7 @@ from tensorkiln.model.state import State
 from tensorkiln.tasks.embedding import load_embedder, load_reranker
 from tensorkiln.tasks.speech import load_transcriber
 from tensorkiln.tasks.text import load_language_model
+from tensorkiln.tasks.vision import load_classifier, load_detector
 from tensorkiln.tools.quantize import quantize
 
 __all__ = [
@@ -23,6 +24,8 @@ __all__ = [
     "State",
     "UnsupportedError",
     "load",
+    "load_classifier",
+    "load_detector",
     "load_embedder",
     "load_language_model",
     "load_reranker",

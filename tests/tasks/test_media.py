@@ -353,7 +353,7 @@ def test_a_long_sound_runs_in_windows(run):
         (identity((1, 9)), ["a.wav", "--labels", "labels.txt", *RATE], "labels are for 2 classes, but the model has 9"),
         (identity((1, 9)), ["a.wav", "--labels", "wide.png"], "it is not text in UTF-8"),
         (identity(PLANAR), ["wide.png", "--top", "1", *UNIT], "no output is one score for each class"),
-        (identity(PLANAR), ["wide.png", "--draw", "out.png", *UNIT], "--draw needs an SSD or a YOLO detector"),
+        (identity(PLANAR), ["wide.png", "--draw", "out.png", *UNIT], "the model is no known detector"),
         (identity(PLANAR), ["wide.png", "--draw", "wide.png"], "will not write over wide.png"),
         (identity(PLANAR), ["wide.png", "--draw", "labels.txt"], "its name must end in one of .png"),
         (identity(PLANAR), ["wide.png", "--scale", "1/0"], "is not a number"),

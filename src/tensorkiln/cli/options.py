@@ -85,19 +85,12 @@ class ModelOptions:
     def load(self) -> tensorkiln.Model:
         self._download_visibly()
         with progress(f"Compiling {self.model}"):
-            return tensorkiln.load(
-                self.model,
-                backend=self.backend,
-                threads=self.threads,
-                shapes=self.shapes,
-                precision=self.precision,
-                target=self.target,
-                outputs=self.output_tensor,
-                signature=self.signature,
-                trust_code=self.trust_code,
-                device=self.device,
-                operators=self.custom_operators,
-            )
+            return tensorkiln.load(self.model, **self.keywords())
+
+    def keywords(self) -> dict[str, Any]:
+        plain = ("backend", "threads", "shapes", "precision", "target", "signature", "trust_code", "device")
+        renamed = {"outputs": self.output_tensor, "operators": self.custom_operators}
+        return {name: getattr(self, name) for name in plain} | renamed
 
     def _download_visibly(self) -> None:
         """The hub's client draws its own progress bar, which a spinner would overwrite."""

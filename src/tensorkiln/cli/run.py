@@ -17,7 +17,6 @@ from tensorkiln.ir.program import Port
 from tensorkiln.ir.types import Array
 from tensorkiln.model.preprocessing.declared import SAMPLE_RATES
 from tensorkiln.model.preprocessing.options import Preprocessing
-from tensorkiln.model.preprocessing.picture_input import takes_frames
 from tensorkiln.system.atomic import replacing
 
 _DRAWING_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
@@ -60,8 +59,12 @@ def run(
     """Run a model once, and print a summary of each output, the top classes or the boxes."""
     # These import Pillow, which the other commands do without.
     from tensorkiln.cli.media_inputs import MediaInputs, preparation_text
-    from tensorkiln.tasks.vision import boxes, classes
+    from tensorkiln.model.preprocessing.detectors import possible_heads
+    from tensorkiln.tasks.vision import classes
+    from tensorkiln.tasks.vision.detector import Head
+    from tensorkiln.tasks.vision.drawing import write_drawing
     from tensorkiln.tasks.vision.labels import read_labels
+    from tensorkiln.tasks.vision.subject import Subject
 
     given, names = MediaInputs(inputs), read_labels(labels) if labels else None
     if not given.pictures and (draw or preprocessing != Preprocessing()):
@@ -86,16 +89,14 @@ def run(
         all_feeds = given.feeds(model.inputs, model.outputs, metadata, preprocessing, sample_rate)
         arrays = _stacked([_flattened(model.run(feeds), model.outputs) for feeds in all_feeds])
     report: dict[str, Any] = {"outputs": [summarise_array(*item) for item in arrays.items()]}
-    if (draw or names or top) and given.fitted and (family := given.fitted[0][0].detector):
-        if takes_frames(given.fitted[0][0].layout.size, "rgb", "bgr"):
-            raise InputError("this model resizes pictures itself, so its boxes cannot be placed: run the original one")
-        names = boxes.ssd_labels(names, program) if names and program and family == "ssd" else names
-        values = list(classes.real_outputs(arrays, model.outputs).values())
-        report["detections"] = boxes.detections(family, values, given.fitted[0][1], names, threshold)[:top]
-    elif draw:
-        shapes = ", ".join(map(type_text, report["outputs"]))
-        advice = "If the input's size is open, fix it with --shape"
-        raise InputError(f"--draw needs an SSD or a YOLO detector, but the outputs are {shapes}. {advice}")
+    subject = (
+        Subject.open(options.model, None, options.keywords() | {"preprocessing": preprocessing})
+        if given.fitted and (draw or names or top)
+        else None
+    )
+    if subject and (draw or possible_heads(subject.outputs, subject.layout.size, subject.metadata)):
+        found = Head(subject, names).decode(arrays, given.fitted[0][1], threshold)
+        report["detections"] = [each.to_json() for each in found[:top]]
     elif names or top:
         scores = classes.class_scores(classes.real_outputs(arrays, model.outputs), names, over_time=bool(given.sounds))
         report["classes"] = classes.top_classes(scores, names, top or _USUAL_TOP)
@@ -103,7 +104,7 @@ def run(
         files.write_outputs(output, arrays)
     if draw:
         with replacing(draw) as file:
-            boxes.write_drawing(given.pictures[0][2], report["detections"], file, draw.suffix)
+            write_drawing(given.pictures[0][2], report["detections"], file, draw.suffix)
     if as_json:
         show_json(report | {"fallbacks": model.fallbacks} | ({"media": given.summaries} if given.summaries else {}))
         return
@@ -111,8 +112,8 @@ def run(
         show(preparation_text(summary))
     if report.get("detections") == []:
         show(f"no box has a score of {threshold:g} or more")
-    elif found := report.get("detections") or report.get("classes"):
-        show_table(list(map(_found_row, found)))
+    elif rows := report.get("detections") or report.get("classes"):
+        show_table(list(map(_found_row, rows)))
     else:
         show_table([(summary["name"], type_text(summary), content_text(summary)) for summary in report["outputs"]])
 

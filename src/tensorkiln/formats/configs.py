@@ -1,4 +1,4 @@
-"""The files in which transformers and timm say how a model's inputs are prepared."""
+"""The files in which transformers and timm say how a model's inputs are prepared, and what its classes are."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tensorkiln.formats.source import Location
 from tensorkiln.ir.program import Program
 from tensorkiln.ir.types import is_float
 
-PREPROCESSOR_CONFIG, TIMM_CONFIG, TIMM_KEY = "preprocessor_config.json", "config.json", "pretrained_cfg"
+PREPROCESSOR_CONFIG, MODEL_CONFIG, TIMM_KEY = "preprocessor_config.json", "config.json", "pretrained_cfg"
 _EXPORT_FOLDERS = ("onnx", "tflite", "litert")
 """On a disk, the folder above any other may hold the files of an unrelated model."""
 
@@ -26,12 +26,15 @@ class Configs:
         self._folders = list(dict.fromkeys(_on_hub(name) if name.startswith(hub.SCHEME) else _on_disk(name)))
 
     def read(self) -> dict[str, str]:
-        """The text of the nearest one by its file's name, or nothing."""
-        for file, mark in ((PREPROCESSOR_CONFIG, ""), (TIMM_CONFIG, TIMM_KEY)):
-            for folder in self._folders:
-                if (text := _text(posixpath.join(folder, file))) is not None and mark in text:
-                    return {file: text}
-        return {}
+        """The texts of the nearest ones, by their files' names."""
+        found: dict[str, str] = {}
+        for file, marks in ((PREPROCESSOR_CONFIG, [""]), (MODEL_CONFIG, [TIMM_KEY, "id2label"])):
+            texts = (_text(posixpath.join(folder, file)) for folder in self._folders)
+            if (
+                text := next((each for each in texts if each is not None and any(map(each.__contains__, marks))), None)
+            ) is not None:
+                found[file] = text
+        return found
 
     def attached(self, program: Program) -> Program:
         if any(port.scale or (port.dtype is not None and is_float(port.dtype)) for port in program.inputs):

@@ -15,6 +15,8 @@ from tensorkiln.ir.types import Array, DType
 
 ENTROPY_STATE = "random.unseeded"
 """The one state whose initial content is drawn afresh in each process."""
+LABELS_KEY = "tensorkiln.labels"
+"""In the metadata: the names of the classes, one on each line."""
 INPUTS_KEY = "tensorkiln.inputs"
 """In the metadata: a JSON object that says how each input is prepared, by its name."""
 

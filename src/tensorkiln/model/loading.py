@@ -65,8 +65,6 @@ def load(
     """
     if not isinstance(preprocessing, Preprocessing | None):
         raise UnsupportedError(f"preprocessing={preprocessing!r}: it must be a tensorkiln.Preprocessing")
-    if not isinstance(cache, bool | None):
-        raise UnsupportedError(f"cache={cache!r}: it must be True, False or None")
     configured = Configured(preprocessing, Configs(source).read()) if preprocessing else None
     selection = Selection.of(shapes, outputs, signature, configured)
     options = Options(backend, threads, precision, target, device, trust_code, cache, listed(operators), selection)
@@ -77,15 +75,19 @@ def load(
 class Options:
     """Those of `load`."""
 
-    backend: str
-    threads: int | None
-    precision: str
-    target: str | None
-    device: str | None
-    trust_code: bool
+    backend: str = "cpu"
+    threads: int | None = None
+    precision: str = "f32"
+    target: str | None = None
+    device: str | None = None
+    trust_code: bool = False
     cache: bool | None = None
     operators: tuple[CustomOperator, ...] = ()
     selection: Selection = field(default_factory=Selection)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.cache, bool | None):
+            raise UnsupportedError(f"cache={self.cache!r}: it must be True, False or None")
 
     def load(self, location: Location, digests: Mapping[str | None, str] | None = None) -> Model:
         """`digests` are those that the source, and the files beside it, must have."""

@@ -33,7 +33,11 @@ _FIRST_RELEASE = {
 
 def pickled(options: Options, source: Any, digests: Digests = None) -> tuple[Callable[..., Model], tuple[Any, ...]]:
     configured = options.selection.preprocessing
-    plain = vars(options) | vars(options.selection) | (vars(configured) if configured else {})
+    plain = (
+        vars(options)
+        | vars(options.selection)
+        | ({"configs": configured.configs, "preprocessing": configured.preprocessing} if configured else {})
+    )
     return reload, (source, digests, {name: value for name, value in plain.items() if name != "selection"})
 
 

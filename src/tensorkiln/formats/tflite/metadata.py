@@ -1,7 +1,11 @@
-"""What the flatbuffer "TFLITE_METADATA" says about the inputs. Its schema is TFLite Support's `metadata_schema.fbs`."""
+"""What the flatbuffer "TFLITE_METADATA" says about the inputs and the classes, with the files that are zipped behind.
+
+Its schema is TFLite Support's `metadata_schema.fbs`.
+"""
 
 from __future__ import annotations
 
+import io
 import json
 import warnings
 from collections.abc import Iterator, Sequence
@@ -12,18 +16,21 @@ from flatbuffers.table import Table
 
 from tensorkiln.errors import ModelError
 from tensorkiln.formats.tflite.flatbuffer import File, unpacking
-from tensorkiln.ir.program import INPUTS_KEY
+from tensorkiln.ir.program import INPUTS_KEY, LABELS_KEY
 
 _NAME = b"TFLITE_METADATA"
 # Where each field's offset lies in its table's vtable.
 _SUBGRAPHS, _INPUTS, _CONTENT, _PROCESS_UNITS = 10, 8, 10, 12
 _MEMBER_TYPE, _MEMBER, _MEAN, _DEVIATION, _SAMPLE_RATE = 4, 6, 4, 6, 4
-_NORMALIZATION, _AUDIO = 1, 4
+_OUTPUTS, _FILES, _FILE_NAME, _FILE_TYPE = 10, 16, 4, 8
+_NORMALIZATION, _AUDIO, _LABEL_TYPES = 1, 4, (2, 3)
+_ULTRALYTICS_FILES = ("metadata.json", "TFLITE_ULTRALYTICS_METADATA.json")
+_MOST_ATTACHED_BYTES, _ARCHIVE_END = 1 << 24, b"PK\x05\x06"
 
 
 def read_metadata(file: File, subgraph: int, inputs: Sequence[str]) -> dict[str, str]:
     """As a program's metadata. The model runs without it, so damage is no error."""
-    described = {}
+    described, label_files = {}, []
     try:
         with unpacking("the model's metadata"):
             for entry in [entry for entry in file.model.metadata or () if entry.name == _NAME][:1]:
@@ -32,9 +39,34 @@ def read_metadata(file: File, subgraph: int, inputs: Sequence[str]) -> dict[str,
                 for own in list(_tables(root, _SUBGRAPHS))[subgraph : subgraph + 1]:
                     tensors = zip(inputs, _tables(own, _INPUTS), strict=False)
                     described = {name: facts for name, tensor in tensors if (facts := _facts(tensor))}
+                    label_files = [name for tensor in _tables(own, _OUTPUTS) for name in _label_files(tensor)]
     except ModelError as error:
         warnings.warn(str(error), stacklevel=1)
-    return {INPUTS_KEY: json.dumps(described)} if described else {}
+    return _attached(file.data, label_files) | ({INPUTS_KEY: json.dumps(described)} if described else {})
+
+
+def _label_files(tensor: Table) -> Iterator[str]:
+    for each in _tables(tensor, _FILES):
+        if each.GetSlot(_FILE_TYPE, 0, number_types.Int8Flags) in _LABEL_TYPES and (offset := each.Offset(_FILE_NAME)):
+            yield each.String(each.Pos + offset).decode(errors="replace")
+
+
+def _attached(content: memoryview, label_files: Sequence[str]) -> dict[str, str]:
+    """The labels, and what Ultralytics writes into an ONNX file's properties."""
+    if content[-22:-18] != _ARCHIVE_END:
+        return {}
+    import zipfile
+
+    try:
+        archive = zipfile.ZipFile(io.BytesIO(content[-_MOST_ATTACHED_BYTES:]))
+        names = [each.filename for each in archive.infolist() if each.file_size <= _MOST_ATTACHED_BYTES]
+        own = [json.loads(archive.read(name)) for name in _ULTRALYTICS_FILES if name in names]
+        found = {key: str(value) for settings in own for key, value in settings.items()}
+        labels = next(filter(names.__contains__, label_files), None)
+        return found | ({LABELS_KEY: archive.read(labels).decode("utf-8-sig")} if labels else {})
+    except Exception as error:  # zipfile passes on the errors of its decompressors
+        warnings.warn(f"the files that are attached to the model are damaged: {error}", stacklevel=1)
+        return {}
 
 
 def _facts(tensor: Table) -> dict[str, Any]:

@@ -34,7 +34,7 @@ def take_frames(program: Program, chosen: Configured) -> None:
     """Changes the program in place. The input keeps its name, its position and its batch axis."""
     preprocessing = chosen.preprocessing
     metadata = None if chosen.configs is None else {**chosen.configs, **program.metadata}
-    wanted = picture_input(program.inputs, computed_outputs(program), preprocessing, metadata)
+    wanted = chosen.settled or picture_input(program.inputs, computed_outputs(program), preprocessing, metadata)
     is_open = [isinstance(size, str) for size in wanted.layout.size]
     if any(is_open) and (preprocessing.resize or not all(is_open)):
         raise InputError(f"input {wanted.name!r} has an open height or width: give shapes= the size to resize to")
@@ -125,7 +125,8 @@ class _Preprocessor:
         return [build("gather", pixels, at, axis=-1) for at in range(channels)]
 
     def _along(self, x: Value, axis: int, length: Operand) -> Value:
-        resized = self._build("resize", x, length, axis=axis, cubic=self._wanted.fitting.is_cubic)
+        plain = {} if self._wanted.antialiases else {"antialias": False}
+        resized = self._build("resize", x, length, axis=axis, cubic=self._wanted.fitting.is_cubic, **plain)
         return self._clip(resized, 0.0, 255.0) if self._wanted.fitting.is_cubic else resized
 
     def _padded(self, plane: Value, placement: Placement) -> Value:

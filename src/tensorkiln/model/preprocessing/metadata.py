@@ -11,7 +11,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.formats.configs import PREPROCESSOR_CONFIG, TIMM_CONFIG, TIMM_KEY
+from tensorkiln.formats.configs import MODEL_CONFIG, PREPROCESSOR_CONFIG, TIMM_KEY
 from tensorkiln.ir.program import INPUTS_KEY
 from tensorkiln.model.preprocessing.declared import Declared, Fitting
 from tensorkiln.model.preprocessing.normalisations import PRESETS, Normalisation
@@ -61,9 +61,9 @@ def _sources(name: str, metadata: Metadata) -> Iterator[Declared]:
     with _interpreting(PREPROCESSOR_CONFIG):
         if PREPROCESSOR_CONFIG in metadata:
             yield from_transformers(json.loads(metadata[PREPROCESSOR_CONFIG]), PREPROCESSOR_CONFIG)
-    with _interpreting(TIMM_CONFIG):
-        if TIMM_CONFIG in metadata and (config := json.loads(metadata[TIMM_CONFIG]).get(TIMM_KEY)):
-            yield from_timm(config, TIMM_CONFIG)
+    with _interpreting(MODEL_CONFIG):
+        if TIMM_KEY in metadata.get(MODEL_CONFIG, "") and (config := json.loads(metadata[MODEL_CONFIG]).get(TIMM_KEY)):
+            yield from_timm(config, MODEL_CONFIG)
 
 
 @contextmanager

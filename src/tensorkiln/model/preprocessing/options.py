@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING
 
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.model.preprocessing.geometry import RESIZES
 from tensorkiln.model.preprocessing.normalisations import PRESETS, channel_numbers
+
+if TYPE_CHECKING:
+    from tensorkiln.model.preprocessing.picture_input import PictureInput
 
 _CHOICES = {
     "frames": ("rgb", "bgr", "nv12", "i420"),
@@ -70,3 +74,5 @@ class Configured:
     preprocessing: Preprocessing
     configs: Mapping[str, str] | None
     """None for a pickle of the first release, which read nothing from a model and guessed the normalisation."""
+    settled: PictureInput | None = None
+    """What a task has made of both."""

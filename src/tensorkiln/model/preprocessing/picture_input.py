@@ -11,7 +11,8 @@ from tensorkiln.errors import InputError
 from tensorkiln.ir.program import Port
 from tensorkiln.ir.types import FLOAT32, Array, DType, is_float
 from tensorkiln.model.preprocessing.declared import Declared, Fitting
-from tensorkiln.model.preprocessing.detectors import detector_family
+from tensorkiln.model.preprocessing.detectors import FAMILIES, Family, possible_heads
+from tensorkiln.model.preprocessing.geometry import Placement, place, within_edges
 from tensorkiln.model.preprocessing.metadata import UNTOLD, Metadata, declared_for
 from tensorkiln.model.preprocessing.normalisations import PRESETS, PRESETS_TEXT, Normalisation
 from tensorkiln.model.preprocessing.options import Preprocessing
@@ -19,13 +20,8 @@ from tensorkiln.model.preprocessing.options import Preprocessing
 PADDING = 114
 """The grey that YOLO models are trained with."""
 
-_FAMILIES = {
-    None: ("crop", None),
-    "ssd": ("stretch", PRESETS["signed"]),
-    "yolox": ("letterbox-corner", PRESETS["raw"].ordered("bgr")),
-    "yolov5": ("letterbox", PRESETS["unit"]),
-    "yolov8": ("letterbox", PRESETS["unit"]),
-}
+_NO_DETECTOR = Family("crop", None)
+_FIRST_RELEASE_HEADS = ("ssd", "yolox", "yolov5", "yolov8")
 _SLACK_LEVELS = 2
 
 
@@ -76,13 +72,24 @@ class PictureInput:
     name: str
     dtype: DType
     layout: Layout
-    detector: str | None
     fitting: Fitting
     normalisation: Normalisation
     origin: str | None
     """What declares the normalisation, if that is where it comes from."""
     step: float
     zero_point: int
+    antialiases: bool = True
+
+    def placed(self, picture: tuple[int, int]) -> Placement:
+        """A height or a width that the model leaves open follows the picture's proportions, or else its size."""
+        (height, width), (rows, columns), fitting = self.layout.size, picture, self.fitting
+        if fitting.edges and isinstance(height, str) and isinstance(width, str):
+            height, width = within_edges(picture, fitting.edges)
+        if isinstance(height, str):
+            height = rows if isinstance(width, str) else max(1, round(rows * width / columns))
+        if isinstance(width, str):
+            width = max(1, round(columns * height / rows))
+        return place(picture, (height, width), fitting.resize, fitting.share)
 
     def encode(self, pixels: Array) -> Array:
         """From RGB or grey pixels of the input's own size, channels last."""
@@ -101,9 +108,15 @@ def integers(values: Array, step: float, zero_point: int, dtype: DType) -> Array
 
 
 def picture_input(
-    inputs: Sequence[Port], outputs: Sequence[Port], given: Preprocessing, metadata: Metadata | None
+    inputs: Sequence[Port],
+    outputs: Sequence[Port],
+    given: Preprocessing,
+    metadata: Metadata | None,
+    head: str | None = None,
 ) -> PictureInput:
     """What the user gives comes first, then what the model declares, and then what a detector's family does.
+
+    Without a `head`, that is told from the outputs if they leave no doubt.
 
     `metadata` is None for the pickles and batch jobs of the first release. To give the answers that they gave,
     they read no declaration, and a model of no family takes pixels from 0 to 1.
@@ -116,9 +129,8 @@ def picture_input(
         declared = declared_for(port.name, metadata, is_needed=is_needed)
     if declared.fitting and declared.fitting.size and all(isinstance(size, str) for size in layout.size):
         layout = replace(layout, size=declared.fitting.size)
-    detector = detector_family(outputs, *layout.size)
-    resize, usual = _FAMILIES[detector]
-    fitting = declared.fitting or Fitting(resize)
+    family = FAMILIES[head] if head else _evident_family(outputs, layout, metadata)
+    fitting, usual = declared.fitting or Fitting(family.resize), family.normalisation
     fitting = replace(fitting, resize=given.resize, share=(1.0, 1.0)) if given.resize else fitting
     known = PRESETS.get(given.normalise or "") or declared.normalisation or usual
     known = known or (PRESETS["unit"] if metadata is None else None)
@@ -134,7 +146,14 @@ def picture_input(
     origin = declared.origin if known is declared.normalisation and not is_given else None
     if max(len(normalisation.mean), len(normalisation.scale), np.size(given.mean or 0)) > layout.channels:
         raise InputError(f"input {port.name!r} has one channel: the mean and the scale must each be one number")
-    return PictureInput(port.name, port.dtype, layout, detector, fitting, normalisation, origin, step, zero_point)
+    return PictureInput(port.name, port.dtype, layout, fitting, normalisation, origin, step, zero_point)
+
+
+def _evident_family(outputs: Sequence[Port], layout: Layout, metadata: Metadata | None) -> Family:
+    heads = possible_heads(outputs, layout.size, metadata or {})
+    heads = [head for head in heads[:1] if head in _FIRST_RELEASE_HEADS] if metadata is None else heads
+    families = {FAMILIES[head] for head in heads}
+    return families.pop() if len(families) == 1 else _NO_DETECTOR
 
 
 def _usual_order(

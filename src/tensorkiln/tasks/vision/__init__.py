@@ -1,1 +1,53 @@
-"""From pictures to a model's input, and from its output to classes and boxes."""
+"""From pictures to boxes and classes. Private but for the two `load_` functions, which import the other modules."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from tensorkiln.formats.source import Location
+
+if TYPE_CHECKING:
+    from tensorkiln.tasks.vision.classifier import Classifier
+    from tensorkiln.tasks.vision.detector import Detector
+
+Labels: TypeAlias = str | os.PathLike[str] | Sequence[str] | Mapping[int, str]
+THRESHOLD, OVERLAP = 0.4, 0.45
+
+
+def load_detector(
+    source: Location,
+    *,
+    labels: Labels | None = None,
+    head: str | None = None,
+    threshold: float = THRESHOLD,
+    overlap: float = OVERLAP,
+    size: int | tuple[int, int] | None = None,
+    **options: Any,
+) -> Detector:
+    """Reads a detector, and compiles it with the preparation of pictures. `detect` on the result gives boxes.
+
+    Args:
+        source: as for `load`, or a folder or a hub name that has onnx/model.onnx.
+        labels: the classes' names, or a file of them; by default the model's own, if it has any.
+        head: how the outputs are read, such as "yolov8" or "detr", for a model that does not make that plain.
+        threshold: the least score of a box.
+        overlap: of two boxes of a class that overlap by more (intersection over union), the better is kept.
+        size: the side, or the height and width, for a model that leaves them open.
+        options: those of `Preprocessing`, such as `frames="nv12"` and `normalise=`, and those of `load`.
+    """
+    from tensorkiln.tasks.vision.detector import Detector
+    from tensorkiln.tasks.vision.subject import Subject
+
+    return Detector(Subject.open(source, size, options), labels, head, threshold, overlap)
+
+
+def load_classifier(
+    source: Location, *, labels: Labels | None = None, size: int | tuple[int, int] | None = None, **options: Any
+) -> Classifier:
+    """Reads a classifier of pictures, whose `classify` gives the best classes. The rest is as for `load_detector`."""
+    from tensorkiln.tasks.vision.classifier import Classifier
+    from tensorkiln.tasks.vision.subject import Subject
+
+    return Classifier(Subject.open(source, size, options), labels)

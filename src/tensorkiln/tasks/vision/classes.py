@@ -19,27 +19,39 @@ def real_outputs(arrays: Mapping[str, Array], ports: Sequence[Port]) -> dict[str
     outputs = {}
     for port in ports:
         if port.name in arrays and arrays[port.name].dtype.kind not in "Oc" and not isinstance(port.scale, tuple):
-            outputs[port.name] = (arrays[port.name].astype(FLOAT32) - (port.zero_point or 0)) * (port.scale or 1)
+            floats = arrays[port.name].astype(FLOAT32, copy=False)
+            outputs[port.name] = (floats - (port.zero_point or 0)) * port.scale if port.scale else floats
     return outputs
 
 
-def class_scores(outputs: Mapping[str, Array], labels: Mapping[int, str] | None, *, over_time: bool) -> Array:
-    """The output that is one vector; of several, that which has a score for each label. Sound's rows are averaged."""
-    vectors = []
-    for array in map(np.squeeze, outputs.values()):
-        if array.size > 1 and (array.ndim == 1 or over_time):
-            vectors.append(array.reshape(-1, array.shape[-1]).mean(0))
-    if not vectors:
+def scores_name(
+    outputs: Mapping[str, Array], labels: Mapping[int, str] | None, *, over_time: bool, may_be_single: bool = False
+) -> str:
+    """Of the output that is one vector; of several, that which has a score for each label."""
+    vectors = {name: array for name, each in outputs.items() if (array := np.squeeze(each)).size > 1}
+    counts = {name: array.shape[-1] for name, array in vectors.items() if array.ndim == 1 or over_time}
+    if may_be_single and [array.size for array in outputs.values()] == [1]:
+        return next(iter(outputs))
+    if not counts:
         shapes = ", ".join(f"{name!r} has the shape {array.shape}" for name, array in outputs.items())
         raise InputError(f"no output is one score for each class: {shapes or 'none holds numbers'}")
-    return np.asarray(min(vectors, key=lambda vector: abs(len(vector) - len(labels)) if labels else 0))
+    return min(counts, key=lambda name: abs(counts[name] - len(labels)) if labels else 0)
+
+
+def class_scores(outputs: Mapping[str, Array], labels: Mapping[int, str] | None, *, over_time: bool) -> Array:
+    """Sound's rows are averaged."""
+    array = np.squeeze(outputs[scores_name(outputs, labels, over_time=over_time)])
+    return np.asarray(array.reshape(-1, array.shape[-1]).mean(0))
+
+
+def best_classes(scores: Array, count: int | None) -> list[int]:
+    finite = np.flatnonzero(np.isfinite(scores))
+    if np.isnan(scores).any() or np.isposinf(scores).any():
+        warnings.warn("some of the model's scores are NaN or infinite, and are left out", stacklevel=3)
+    return list(finite[np.argsort(-scores[finite], kind="stable")[:count]].tolist())
 
 
 def top_classes(scores: Array, labels: Mapping[int, str] | None, count: int) -> list[dict[str, Any]]:
     """`scores` is a vector. They are reported as the model gives them, whether probabilities or logits."""
     names = aligned_labels(labels, len(scores)) if labels else {}
-    finite = np.flatnonzero(np.isfinite(scores))
-    if np.isnan(scores).any() or np.isposinf(scores).any():
-        warnings.warn("some of the model's scores are NaN or infinite, and are left out", stacklevel=2)
-    best = finite[np.argsort(-scores[finite], kind="stable")[:count]].tolist()
-    return [{"class": number, "label": names.get(number), "score": float(scores[number])} for number in best]
+    return [{"class": at, "label": names.get(at), "score": float(scores[at])} for at in best_classes(scores, count)]

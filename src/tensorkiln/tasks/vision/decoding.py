@@ -34,11 +34,14 @@ def decode_picture(file: str | os.PathLike[str] | IO[bytes]) -> Image.Image:
     name = os.fsdecode(file) if isinstance(file, str | os.PathLike) else "the picture"
     try:
         with open(file, "rb") if isinstance(file, str | os.PathLike) else nullcontext(file) as stream:
-            opened = _opened(stream)
-            picture, turn = _in_rgb(opened), _TURNS.get(_orientation(opened))
-            return picture if turn is None else picture.transpose(turn)
+            return as_shown(_opened(stream))
     except Exception as error:  # Pillow passes on the errors of its decoders
         raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def as_shown(opened: Image.Image) -> Image.Image:
+    picture, turn = _in_rgb(opened), _TURNS.get(_orientation(opened))
+    return picture if turn is None else picture.transpose(turn)
 
 
 def _opened(stream: IO[bytes]) -> Image.Image:

@@ -1,25 +1,67 @@
-"""Names of classes, from a text file with one on each line, or from a table."""
+"""Names of classes: the model's own, or from a text file with one on each line, or from a table."""
 
 from __future__ import annotations
 
+import ast
 import csv
 import io
+import json
+import operator
 import os
 import re
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from tensorkiln.errors import InputError
+from tensorkiln.formats.configs import MODEL_CONFIG
+from tensorkiln.ir.program import LABELS_KEY
+from tensorkiln.tasks.vision import Labels
 
 _INDEXED = re.compile(r"(?!\d+:\d)([0-9]{1,9})(?:\s*[:,;=]\s*|[.)]?\s+)(.+)")  # but "4:3" is a name
 _QUANTITY = re.compile(r"([0-9]{1,9})\s+(\D.*)")
-_LONGEST_ENDING = 3
+_LONGEST_ENDING, _LONGEST_NAMES = 3, 1 << 22
 _IRREGULAR_PLURALS = {"person": "people", "man": "men", "woman": "women", "foot": "feet", "tooth": "teeth"}
 _BACKGROUND = re.compile(r"_*background_*|dummy|unlabell?ed|n/a|\?*", re.IGNORECASE)
 _SYNSET = re.compile(r"^n[0-9]{8}\s+")
 _QUOTED = re.compile(r"""(["'])(.*)\1,?""")
 _INDEX_HEADING = re.compile(r"(class|label|category)?[ _]?(index|idx|id|number)", re.IGNORECASE)
 _NAME_HEADING = re.compile(r"((class|label|category|display|sign)[ _]?)?name|label|class|category", re.IGNORECASE)
+
+
+def choose_labels(given: Labels | None, metadata: Mapping[str, str]) -> Mapping[int, str]:
+    """Empty if none are given, and the model has none."""
+    if isinstance(given, str | os.PathLike):
+        return read_labels(given)
+    if given is None:
+        return _own_labels(metadata)
+    try:
+        labels = {operator.index(number): name for number, name in _numbered(given)}
+    except TypeError:
+        labels = {}
+    if not labels or not all(isinstance(name, str) for name in labels.values()):
+        raise InputError(f"labels={given!r:.80}: it must be a file, a list of names, or a dict from number to name")
+    return labels
+
+
+def _numbered(names: Any) -> Iterable[tuple[Any, Any]]:
+    return names.items() if isinstance(names, Mapping) else enumerate(names)
+
+
+def _own_labels(metadata: Mapping[str, str]) -> Mapping[int, str]:
+    try:
+        if LABELS_KEY in metadata:
+            return dict(enumerate(line.strip() for line in metadata[LABELS_KEY].rstrip().split("\n")))
+        config = json.loads(metadata.get(MODEL_CONFIG, "{}"))
+        is_listed = metadata.get("names", "").startswith(("{", "[")) and len(metadata["names"]) < _LONGEST_NAMES
+        names = (
+            ast.literal_eval(metadata["names"]) if is_listed else config.get("id2label") or config.get("label_names")
+        )
+        return {int(number): str(name) for number, name in _numbered(names or ())}
+    except (AttributeError, MemoryError, RecursionError, SyntaxError, TypeError, ValueError) as error:
+        warnings.warn(f"the model's own labels are malformed, and are left out: {error}", stacklevel=1)
+        return {}
 
 
 def read_labels(path: str | os.PathLike[str]) -> Mapping[int, str]:

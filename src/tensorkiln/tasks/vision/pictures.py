@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from tensorkiln.ir.types import Array
-from tensorkiln.model.preprocessing.geometry import Placement, place, within_edges
+from tensorkiln.model.preprocessing.geometry import Placement
 from tensorkiln.model.preprocessing.picture_input import PADDING, PictureInput
 from tensorkiln.tasks.vision.decoding import decode_picture
 
@@ -20,15 +20,8 @@ def read_picture(file: str | os.PathLike[str] | IO[bytes], wanted: PictureInput)
 
 
 def fit_picture(image: Image.Image, wanted: PictureInput) -> tuple[Array, Placement]:
-    """A height or a width that the model leaves open follows the picture's proportions, or else its size."""
-    (height, width), fitting = wanted.layout.size, wanted.fitting
-    if fitting.edges and isinstance(height, str) and isinstance(width, str):
-        height, width = within_edges((image.height, image.width), fitting.edges)
-    if isinstance(height, str):
-        height = image.height if isinstance(width, str) else max(1, round(image.height * width / image.width))
-    if isinstance(width, str):
-        width = max(1, round(image.width * height / image.height))
-    placement = place((image.height, image.width), (height, width), fitting.resize, fitting.share)
+    placement, fitting = wanted.placed((image.height, image.width)), wanted.fitting
+    height, width = placement.canvas
     (top, left), (rows, columns) = placement.source.start, placement.source.size
     part = image.crop((left, top, left + columns, top + rows))
     canvas = Image.new("RGB", (width, height), (PADDING,) * 3)

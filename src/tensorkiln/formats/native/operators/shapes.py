@@ -84,11 +84,11 @@ def pad(x: Value, fill: Value, *widths: Value, mode: PadMode = "constant") -> Va
 
 
 @entry()
-def resize(x: Value, length: Value, *, axis: int, cubic: bool = False) -> Value:
-    """By Pillow's bilinear or bicubic filter, which widens as the axis shrinks."""
+def resize(x: Value, length: Value, *, axis: int, cubic: bool = False, antialias: bool = True) -> Value:
+    """By Pillow's bilinear or bicubic filter, which with `antialias` widens as the axis shrinks."""
     axis = builder.axis_of(x, axis)
     stretch = resizing.Stretch.to_size(x.shape[axis], builder.size(length))
     changes = {} if stretch.is_identity else {axis: (stretch, stretch.coordinates("half_pixel"))}
     return resizing.interpolate(
-        x, changes, resizing.Filter(-0.5 if cubic else None, antialias=True, exclude_outside=True)
+        x, changes, resizing.Filter(-0.5 if cubic else None, antialias=antialias, exclude_outside=antialias)
     )
