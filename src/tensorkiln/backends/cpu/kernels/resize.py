@@ -135,8 +135,16 @@ class _Bands:
         yield from ((wide, start, None) for start in self.code.loop(0, whole, wide.lanes))
         yield from ((self.vectors, *strip) for strip in self.vectors.strips(length, whole))
 
+    def _step_after(self, line: Index) -> Index:
+        """From a line's first tap to the next line's."""
+        positions, scalars = self.kernel.tensor(self.tables[2]), self.vectors.with_lanes(1)
+        following = smaller(line + 1, positions.shape[0] - 1)
+        own, other = (scalars.to_index(scalars.load(positions.at(each, 0))) for each in (line, following))
+        return other - own
+
     def _read_line(self, leading: Sequence[Index], line: Index, stored: Pointer) -> None:
-        source = self.kernel.tensor(self.source)
+        """Shrinking skips lines, which the hardware's prefetcher cannot follow."""
+        source, ahead = self.kernel.tensor(self.source), self._step_after(line) if self.tables[2:] else 0
         for vectors, start, mask in self._strips():
 
             def read(line: Index, vectors: Vectors = vectors, start: Index = start, mask: Mask = mask) -> Number:
@@ -146,6 +154,7 @@ class _Bands:
             total = Variable(vectors.constant(0, FLOAT32) if self.tables[2:] else read(line))
             for position, weight in self._taps(vectors, 1, line) if self.tables[2:] else ():
                 total.set(read(position) * weight + total.get())  # unfused: the same bits everywhere
+                (source.at(*leading, position + ahead) + start).prefetch(2)
             vectors.store(stored + start, total.get())
 
     def _resize_block(self, leading: Sequence[Index], first: Index, start: Index) -> None:
