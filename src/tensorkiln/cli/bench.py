@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from tensorkiln.errors import InputError
 from tensorkiln.ir.program import Port
 from tensorkiln.ir.types import STRING, Array, is_float
 from tensorkiln.model.model import Model
-from tensorkiln.model.reading import read_program
 
 _DEFAULT_BATCH, _DEFAULT_EXTENT = 1, 128
 _DEFAULTS = f"open dimensions are {_DEFAULT_BATCH} on the first axis and {_DEFAULT_EXTENT} on others"
@@ -71,7 +71,7 @@ def complete_feeds(
 ) -> tuple[dict[str, Any], dict[str, Any], str]:
     """The feeds; a report's entries on them; what to add to the message of an `InputError` that they cause."""
     feeds = files.to_feeds(given, ports)
-    declared = read_program(options.model, signature=options.signature).inputs if options.shapes else ports
+    declared = replace(options, shape=None).read().inputs if options.shapes and not options.input_tensor else ports
     known = options.shapes | {name: array.shape for name, array in feeds.items() if isinstance(array, np.ndarray)}
     made_up, defaulted = make_up_inputs([port for port in ports if port.name not in feeds], declared, known)
     feeds |= made_up

@@ -51,7 +51,15 @@ def convert(
     names = list(dict.fromkeys(targets or ()))
     backends = [CpuBackend(foreign_target(name), options.threads, options.precision) for name in names]
     if kind := _task_of(options.model, weights, pooling):
-        if inputs or names or options.shape or options.output_tensor or options.signature or options.operators:
+        if (
+            inputs
+            or names
+            or options.shape
+            or options.input_tensor
+            or options.output_tensor
+            or options.signature
+            or options.operators
+        ):
             raise UnsupportedError(
                 f"{noun_of(kind)} is saved without inputs, targets, shapes, operators or chosen tensors"
             )

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tensorkiln.tasks.speech.model import Transcriber
     from tensorkiln.tasks.text.model import LanguageModel
 
-UNSHARED = ("precision", "shape", "output_tensor", "signature", "trust_code", "operators")
+UNSHARED = ("precision", "shape", "input_tensor", "output_tensor", "signature", "trust_code", "operators")
 """The options of `load` that a task lacks."""
 Weights = Annotated[
     str | None,

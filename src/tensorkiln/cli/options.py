@@ -51,6 +51,10 @@ class ModelOptions:
         list[str] | None,
         typer.Option(metavar="NAME", help="Compute this tensor in place of the model's outputs. Repeatable."),
     ] = None
+    input_tensor: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Feed this tensor, and leave out what computes it. Repeatable."),
+    ] = None
     signature: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="An entry point of a TFLite or .pt2 file; by default, the main one."),
@@ -80,7 +84,14 @@ class ModelOptions:
     def read(self) -> Program:
         self._download_visibly()
         with progress(f"Reading {self.model}"):
-            return read_program(self.model, self.shapes, self.output_tensor, self.signature, self.custom_operators)
+            return read_program(
+                self.model,
+                self.shapes,
+                self.output_tensor,
+                self.signature,
+                self.custom_operators,
+                self.input_tensor or None,
+            )
 
     def load(self) -> tensorkiln.Model:
         self._download_visibly()
@@ -89,7 +100,11 @@ class ModelOptions:
 
     def keywords(self) -> dict[str, Any]:
         plain = ("backend", "threads", "shapes", "precision", "target", "signature", "trust_code", "device")
-        renamed = {"outputs": self.output_tensor, "operators": self.custom_operators}
+        renamed = {
+            "inputs": self.input_tensor or None,
+            "outputs": self.output_tensor,
+            "operators": self.custom_operators,
+        }
         return {name: getattr(self, name) for name in plain} | renamed
 
     def _download_visibly(self) -> None:

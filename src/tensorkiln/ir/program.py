@@ -87,6 +87,8 @@ class Program:
     """Of what users' own operators have built in it. None if one of them can only be saved by its name."""
     read_configs: Callable[[], Mapping[str, str]] = dict
     """The texts of the files beside the model that say how its inputs are prepared, by name. It may ask the hub."""
+    declared_port: Callable[[str], Port | None] = lambda name: None
+    """What the file declares about any other of `tensors`, which may be wrong."""
 
     def check_source(self) -> list[object]:
         """Raises if a file has other content than was read. Two results differ if a file was touched in between."""

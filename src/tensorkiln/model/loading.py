@@ -19,7 +19,7 @@ from tensorkiln.formats.configs import Configs
 from tensorkiln.formats.source import Location, Source
 from tensorkiln.model.model import Model
 from tensorkiln.model.preprocessing.options import Configured, Preprocessing
-from tensorkiln.model.reading import Selection, Shapes, listed, open_source
+from tensorkiln.model.reading import Inputs, Selection, Shapes, listed, open_source
 from tensorkiln.model.stores import SavedCode, cached
 from tensorkiln.model.variants import MOST_VARIANTS, Store, Variants
 from tensorkiln.storage.container import is_container
@@ -38,6 +38,7 @@ def load(
     target: str | None = None,
     outputs: Sequence[str] | None = None,
     *,
+    inputs: Inputs | None = None,
     signature: str | None = None,
     trust_code: bool = False,
     preprocessing: Preprocessing | None = None,
@@ -56,6 +57,8 @@ def load(
         precision: "f32"; or to multiply in 16 bits with float32 sums, "bf16" on the CPU and "f16" on a GPU.
         target: the instruction set, such as "avx2"; by default, this CPU's.
         outputs: any tensors of the model, by their names in the file, in place of its own outputs.
+        inputs: likewise any tensors, which become the inputs. What only computed them is left out. A dict also gives
+            their types, for those that the file does not tell and that are not float32.
         signature: which entry point of a TFLite, Circle or .pt2 file to load; by default, the main one.
         trust_code: run the machine code that a .kiln file carries, which can do anything that this process can.
         preprocessing: compiled into the model, whose picture input then takes uint8 frames of any size.
@@ -66,7 +69,7 @@ def load(
     if not isinstance(preprocessing, Preprocessing | None):
         raise UnsupportedError(f"preprocessing={preprocessing!r}: it must be a tensorkiln.Preprocessing")
     configured = Configured(preprocessing, Configs(source).read()) if preprocessing else None
-    selection = Selection.of(shapes, outputs, signature, configured)
+    selection = Selection.of(shapes, outputs, signature, configured, inputs)
     options = Options(backend, threads, precision, target, device, trust_code, cache, listed(operators), selection)
     return options.load(source)
 

@@ -45,7 +45,9 @@ def reload(source: Any, digests: Digests, options: Mapping[str, Any]) -> Model:
     rest = dict(options)
     preprocessing, configs = rest.pop("preprocessing"), rest.pop("configs", None)
     configured = preprocessing and Configured(preprocessing, configs)
-    selection = Selection.of(rest.pop("shapes"), rest.pop("outputs"), rest.pop("signature"), configured)
+    selection = Selection.of(
+        rest.pop("shapes"), rest.pop("outputs"), rest.pop("signature"), configured, rest.pop("inputs", None)
+    )
     return Options(**rest, selection=selection).load(source, digests)
 
 

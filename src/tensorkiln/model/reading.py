@@ -7,7 +7,9 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from tensorkiln import formats
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
@@ -15,12 +17,14 @@ from tensorkiln.formats.configs import Configs
 from tensorkiln.formats.source import Location, Source
 from tensorkiln.ir.program import Port, Program
 from tensorkiln.ir.symbols import LARGEST_EXTENT
+from tensorkiln.model.cutting import choose_inputs, choose_outputs, inner_ports
 from tensorkiln.model.preprocessing.options import Configured
 
 if TYPE_CHECKING:
     from tensorkiln.ops.unresolved import CustomOperator
 
 Shapes = Mapping[str, Sequence[int]]
+Inputs = Sequence[str] | Mapping[str, Any]
 _REPOSITORY = re.compile(r"(hf://)?(\w[\w.-]*)/\w[\w.@-]*/?")
 _TASKS = """If it is a checkpoint, use its task's function or command:
   a language model  tensorkiln.load_language_model  tensorkiln generate
@@ -37,6 +41,8 @@ class Selection:
     outputs: list[str] | None = None
     signature: str | None = None
     preprocessing: Configured | None = None
+    inputs: dict[str, str | None] | None = None
+    """Each with the name of its type, if that is given."""
 
     @staticmethod
     def of(
@@ -44,6 +50,7 @@ class Selection:
         outputs: Sequence[str] | None,
         signature: str | None,
         configured: Configured | None = None,
+        inputs: Inputs | None = None,
     ) -> Selection:
         if not isinstance(shapes, Mapping | None):
             raise InputError(f"shapes= takes a dict from name to shape, not {shapes!r}")
@@ -53,7 +60,7 @@ class Selection:
         if names == []:
             raise ModelError("outputs= names no tensor")
         fixed = {name: _integers(name, sizes) for name, sizes in (shapes or {}).items()}
-        return Selection(fixed or None, names, signature, configured)
+        return Selection(fixed or None, names, signature, configured, None if inputs is None else _typed(inputs))
 
     def read(self, source: Source, operators: Sequence[CustomOperator] = ()) -> Program:
         source.check_unchanged()
@@ -62,20 +69,24 @@ class Selection:
             from tensorkiln.formats.native import custom  # imports the compiler
 
             custom.bind(program, operators)
-        if shapes := self.shapes:
-            names = [port.name for port in program.inputs]
-            if unknown := [name for name in shapes if name not in names]:
-                known = ", ".join(map(repr, names))
-                raise InputError(f"shapes= names {unknown[0]!r}, but the model's inputs are {known}")
-            program.inputs = [
-                _fixed(port, shapes[port.name]) if port.name in shapes else port for port in program.inputs
+        shapes, names = self.shapes or {}, [*(self.inputs or ()), *(port.name for port in program.inputs)]
+        if unknown := [name for name in shapes if name not in names]:
+            raise InputError(f"shapes= names {unknown[0]!r}, but the model's inputs are {', '.join(map(repr, names))}")
+        program.inputs = [_fixed(port, shapes[port.name]) if port.name in shapes else port for port in program.inputs]
+        if self.inputs:
+            ports = inner_ports(program, self.inputs)
+            ports = [
+                _fixed(replace(port, shape=None), shapes[port.name]) if port.name in shapes else port for port in ports
             ]
+            if self.outputs is not None:
+                choose_outputs(program, self.outputs)
+            choose_inputs(program, ports)
         if self.preprocessing:
             from tensorkiln.model.preprocessing.frames import take_frames  # imports the compiler
 
             take_frames(program, self.preprocessing)
         if self.outputs is not None:
-            _choose_outputs(program, self.outputs)
+            choose_outputs(program, self.outputs)
         program.graph.remove_dead_nodes()
         if operators:
             program.custom_digest = custom.freeze(program)
@@ -101,9 +112,12 @@ def read_program(
     outputs: Sequence[str] | None = None,
     signature: str | None = None,
     operators: Iterable[CustomOperator] = (),
+    inputs: Inputs | None = None,
 ) -> Program:
     opened = source if isinstance(source, Source) else open_source(source)
-    return Configs(opened.name).attached(Selection.of(shapes, outputs, signature).read(opened, listed(operators)))
+    return Configs(opened.name).attached(
+        Selection.of(shapes, outputs, signature, None, inputs).read(opened, listed(operators))
+    )
 
 
 def listed(operators: Iterable[CustomOperator]) -> tuple[CustomOperator, ...]:
@@ -116,6 +130,19 @@ def listed(operators: Iterable[CustomOperator]) -> tuple[CustomOperator, ...]:
     if clashing := [each for each in given if named.setdefault((each.domain, each.name), each) is not each]:
         raise UnsupportedError(f"operators= defines {clashing[0].name!r} of {clashing[0].domain!r} twice")
     return tuple(named.values())
+
+
+def _typed(inputs: Inputs) -> dict[str, str | None]:
+    try:
+        given = (
+            inputs if isinstance(inputs, Mapping) else dict.fromkeys([inputs] if isinstance(inputs, str) else inputs)
+        )
+        typed = {name: None if dtype is None else np.dtype(dtype).name for name, dtype in given.items()}
+    except TypeError:
+        raise ModelError(f"inputs= takes a list of names, or a dict from name to type, not {inputs!r}") from None
+    if not typed:
+        raise ModelError("inputs= names no tensor")
+    return typed
 
 
 def _integers(name: str, sizes: Sequence[int]) -> tuple[int, ...]:
@@ -133,11 +160,3 @@ def _fixed(port: Port, shape: tuple[int, ...]) -> Port:
     if max(shape, default=0) > LARGEST_EXTENT:
         raise InputError(f"shapes= gives input {port.name!r} the shape {shape}; an axis holds at most {LARGEST_EXTENT}")
     return replace(port, shape=shape)
-
-
-def _choose_outputs(program: Program, names: list[str]) -> None:
-    if unknown := [name for name in names if not isinstance(name, str) or name not in program.tensors]:
-        raise ModelError(f"outputs= names {', '.join(map(repr, unknown))}, which the model does not have")
-    declared = {port.name: port for port in (*program.inputs, *program.inner_ports, *program.outputs)}
-    program.outputs = [declared.get(name, Port(name, None, None)) for name in names]
-    program.graph.set_outputs([program.tensors[name] for name in names])

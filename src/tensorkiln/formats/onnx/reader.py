@@ -18,7 +18,7 @@ from tensorkiln.formats.onnx.nodes import is_too_new, unresolved, usable_importe
 from tensorkiln.formats.onnx.wire import parse_model
 from tensorkiln.formats.source import Source
 from tensorkiln.ir.graph import Graph, Node, Origin, Value
-from tensorkiln.ir.program import Program
+from tensorkiln.ir.program import Port, Program
 from tensorkiln.ir.types import Array, UnknownType
 from tensorkiln.ops.unresolved import Closure
 from tensorkiln.system import limits
@@ -45,7 +45,12 @@ def read_onnx(source: Source, fed: Collection[str] = ()) -> Program:
         raise UnsupportedError(f"inputs that are not tensors of a declared type: {', '.join(untyped)}")
     outputs = [protos.read_port(info.name, info.type) for info in model.graph.output]
     metadata = {entry.key: entry.value for entry in model.metadata_props}
-    return Program(scope.graph, inputs, outputs, scope.values, metadata)
+    types = {info.name: info.type.SerializeToString() for info in model.graph.value_info}  # frees the model's message
+
+    def declared(name: str) -> Port | None:
+        return protos.read_port(name, onnx.TypeProto.FromString(types[name])) if name in types else None
+
+    return Program(scope.graph, inputs, outputs, scope.values, metadata, declared_port=declared)
 
 
 def _check_expansion(graph: onnx.GraphProto, functions: Mapping[_FunctionName, onnx.FunctionProto]) -> None:

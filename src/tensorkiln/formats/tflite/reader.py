@@ -25,7 +25,7 @@ from tensorkiln.formats.tflite.state import fetch
 from tensorkiln.formats.tflite.table import TfliteImporter, importers
 from tensorkiln.formats.tflite.tensors import Tensor, read_tensors
 from tensorkiln.ir.graph import Graph, Node, Origin, Value
-from tensorkiln.ir.program import Program, Signature
+from tensorkiln.ir.program import Port, Program, Signature
 from tensorkiln.ir.types import UnknownType
 from tensorkiln.ops.ggml import LAYOUTS
 from tensorkiln.ops.unresolved import Closure, Effect, Unresolved
@@ -63,7 +63,14 @@ def read_tflite(data: memoryview, name: str, signature: str | None = None, names
     inner = [tensor.port() for tensor in scope.values if tensor.is_quantized]
     taken, given = (list(map(Tensor.port, side)) for side in (inputs, outputs))
     metadata = read_metadata(file, main, [port.name for port in taken])
-    return Program(scope.graph, taken, given, values, metadata, inner_ports=inner, signature=shared)
+    named = {tensor.name: tensor for tensor in scope.values if not tensor.gap and not tensor.is_handle}
+
+    def declared(name: str) -> Port | None:
+        return named[name].port() if name in named else None
+
+    return Program(
+        scope.graph, taken, given, values, metadata, inner_ports=inner, signature=shared, declared_port=declared
+    )
 
 
 def _signature_subgraph(file: File, signature: str | None) -> int:

@@ -46,7 +46,9 @@ class Subject:
         preparing = {field.name: rest.pop(field.name) for field in fields(Preprocessing) if field.name in rest}
         if not isinstance(preprocessing := rest.pop("preprocessing", None) or Preprocessing(), Preprocessing):
             raise UnsupportedError(f"preprocessing={preprocessing!r}: it must be a tensorkiln.Preprocessing")
-        selection = Selection.of(*(rest.pop(name, None) for name in ("shapes", "outputs", "signature")))
+        selection = Selection.of(
+            **{name: rest.pop(name, None) for name in ("shapes", "outputs", "signature", "inputs")}
+        )
         if unknown := sorted(rest.keys() - {field.name for field in fields(Options)}):
             raise TypeError(f"there is no option {unknown[0]!r}")
         options = Options(operators=listed(rest.pop("operators", ())), selection=selection, **rest)
