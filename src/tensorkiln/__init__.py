@@ -13,6 +13,7 @@ from tensorkiln.tasks.embedding import load_embedder, load_reranker
 from tensorkiln.tasks.speech import load_transcriber
 from tensorkiln.tasks.text import load_language_model
 from tensorkiln.tasks.vision import load_classifier, load_detector
+from tensorkiln.tools.finetune import finetune
 from tensorkiln.tools.quantize import quantize
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "Preprocessing",
     "State",
     "UnsupportedError",
+    "finetune",
     "load",
     "load_classifier",
     "load_detector",

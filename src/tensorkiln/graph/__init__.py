@@ -1,5 +1,6 @@
 """Builds models, and operators for other models, from Python functions of tensors. docs/graph.md is its manual."""
 
+from tensorkiln.graph.gradients import gradient
 from tensorkiln.graph.layers import average_pool, conv, einsum, layer_norm, matmul, max_pool, rms_norm
 from tensorkiln.graph.models import build, input
 from tensorkiln.graph.operators import Operator, operator

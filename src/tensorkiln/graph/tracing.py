@@ -38,6 +38,7 @@ class Trace:
         self.graph = ir.Graph()
         self._recorder, self._typer = NativeBuilder(self.graph), Builder(ir.Graph())
         self._names_nodes, self._count = names_nodes, 0
+        self._typed: dict[ir.Value, ir.Value] = {}
         self._symbols: dict[str, Symbol] = {}
         self.numpy_operators: list[Any] = []
         """Those that its nodes name."""
@@ -60,7 +61,11 @@ class Trace:
         assert port.dtype is not None and port.shape is not None
         shape = [n if isinstance(n, int) else self._symbols.setdefault(n, Symbol(n)).size for n in port.shape]
         typed = self._typer.graph.add_input(TensorType(port.dtype, tuple(shape)))
-        return Traced(self, self.graph.add_input(UnknownType(), port.name), typed)
+        self._typed[recorded := self.graph.add_input(UnknownType(), port.name)] = typed
+        return self.traced(recorded)
+
+    def traced(self, recorded: ir.Value) -> Traced:
+        return Traced(self, recorded, self._typed[recorded])
 
     def constant(self, array: Array) -> Traced:
         return Traced(self, ir.Value.of(array), ir.Value.of(array))
@@ -81,7 +86,8 @@ class Trace:
             raise ModelError(f"{operator.name}: {error}") from None
         except NeedsExampleError:
             raise ModelError(f"{operator.name}: a size that it needs to be fixed is open") from None
-        return [Traced(self, value, typed[value]) for value in recorded]
+        self._typed |= typed
+        return list(map(self.traced, recorded))
 
     def own(self, x: Traced) -> Traced:
         if x.trace is not self:

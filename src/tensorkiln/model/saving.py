@@ -18,6 +18,7 @@ from tensorkiln.model.stores import compiler_fingerprint, write_variant
 from tensorkiln.passes.specialise import Specialised, compile_program
 from tensorkiln.storage.container import MAGIC, Container, Writer
 from tensorkiln.system.atomic import replacing
+from tensorkiln.system.destinations import check_suffix
 
 
 def write_model(
@@ -57,6 +58,19 @@ def save_program(
         index = write_model(file, program, backends, examples)
         if _is_source(destination, program) and not _has_index(destination, index):
             raise Error(f"cannot write {os.fsdecode(path)}: the model was loaded from it, and is only a part of it")
+
+
+def checked_destination(name: str | os.PathLike[str], protected: Sequence[Path], suffixes: Sequence[str]) -> Path:
+    path, shown = Path(os.path.realpath(name)), os.fsdecode(name)
+    if not path.parent.is_dir():
+        raise Error(f"cannot write {shown}: there is no folder {Path(name).parent}")
+    if any(path == other or (path.exists() and other.exists() and path.samefile(other)) for other in protected):
+        raise Error(f"will not write over {shown}: it is the source model, or the other output")
+    # A link may lead to a part of the model: its external weights, or its copy in the hub's cache.
+    if path.exists() and (not path.is_file() or (os.path.islink(name) and path.suffix.lower() not in suffixes)):
+        raise Error(f"will not write over {shown}: it is not a {suffixes[0]} file")
+    check_suffix(Path(name), suffixes)
+    return path
 
 
 def _is_source(path: Path, program: Program) -> bool:

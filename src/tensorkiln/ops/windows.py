@@ -144,6 +144,43 @@ class ConvTranspose(_Filter):
 
 
 @dataclass(frozen=True)
+class ConvWeightGradient(Operator):
+    """Takes the padded data of a `Conv` and the gradient of its result, and gives that of its weights.
+
+    That is [parts, *taps, input channels of a group, output channels], to be summed over its first axis: there is a
+    part for each image if they are `apart`, and else one for all.
+    """
+
+    window: Window
+    groups: int = 1
+    apart: bool = False
+
+    def infer(self, inputs: Sequence[TensorType], require: Requirements) -> list[TensorType]:
+        x, gradient = inputs
+        require.same_dtype(x, gradient)
+        if self.window.is_padded:
+            raise ModelError("the data of a convolution's gradient is padded already")
+        positions = (x.shape[0], *self.window.checked_positions(x, require))
+        require.same_shape(gradient.shape[:-1], positions, "a gradient and the window's positions")
+        depth = symbols.quotient(x.shape[-1], self.groups)
+        return [x.with_shape((x.shape[0] if self.apart else 1, *self.window.taps, depth, gradient.shape[-1]))]
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        x, gradient = (summable(array, inputs[1].size) for array in inputs)
+        parts, depth = len(x) if self.apart else 1, x.shape[-1] // self.groups
+        rows, columns = math.prod(gradient.shape[self.apart : -1]), gradient.shape[-1]
+        right = gradient.reshape(parts, rows, self.groups, columns // self.groups).swapaxes(1, 2)
+        result = np.empty((parts, *self.window.taps, depth, columns), x.dtype)
+        for tap, view in self.window.views(x, 0):
+            left = view.reshape(parts, rows, self.groups, depth).transpose(0, 2, 3, 1)
+            np.moveaxis(result, 0, -3)[tap] = (left @ right).swapaxes(1, 2).reshape(parts, depth, columns)
+        return [result]
+
+    def multiply_adds(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Size:
+        return inputs[1].count * symbols.product(outputs[0].shape[1:-1])
+
+
+@dataclass(frozen=True)
 class Pool(Operator):
     """The sum or the maximum of each window. The padding takes no part."""
 

@@ -21,6 +21,7 @@ from tensorkiln.ir.graph import Graph, Node, Origin, Value
 from tensorkiln.ir.program import Port, Program
 from tensorkiln.ir.types import Array, UnknownType
 from tensorkiln.ops.unresolved import Closure
+from tensorkiln.passes.differentiation import function_between
 from tensorkiln.system import limits
 
 _FunctionName = tuple[str, str, str]
@@ -188,6 +189,10 @@ def _read_node(node: onnx.NodeProto, scope: _Scope, context: _Context) -> Sequen
         return _inline(function, operands, written, scope, replace(context, caller=origin))
     inputs, given = [value for value in operands if value], tuple(value is not None for value in operands)
     attributes = {key: _read_attribute(item, scope, within, inputs) for key, (item, within) in written.items()}
+    if (domain, name) == ("ai.onnx.preview.training", "Gradient") and "y" in attributes:
+        parameters = [scope.find(item) for key in ("xs", "zs") for item in attributes.get(key, ())]
+        attributes["body"], captured = function_between(scope.graph, parameters, scope.find(attributes["y"]))
+        inputs += captured
     try:
         operator = unresolved(domain, name, opset, attributes, given, len(node.output))
     except ModelError as error:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tensorkiln.errors import InputError
-from tensorkiln.ir.program import Port
+from tensorkiln.ir.program import INPUTS_KEY, Port
 from tensorkiln.ir.types import FLOAT32, Array, DType, is_float
 from tensorkiln.model.preprocessing.declared import Declared, Fitting
 from tensorkiln.model.preprocessing.detectors import FAMILIES, Family, possible_heads
@@ -124,7 +124,7 @@ def picture_input(
     port, layout = picture_port(inputs, given.input)
     assert port.dtype is not None
     declared = Declared()
-    if metadata and (is_float(port.dtype) or port.scale):  # plain integers are normalised inside the model
+    if metadata and (is_float(port.dtype) or port.scale or INPUTS_KEY in metadata):  # plain integers take the pixels
         is_needed = port.dtype.itemsize > 1 and not (given.normalise or given.scale)
         declared = declared_for(port.name, metadata, is_needed=is_needed)
     if declared.fitting and declared.fitting.size and all(isinstance(size, str) for size in layout.size):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import bisect
 from collections.abc import Callable, Collection, Iterator, Mapping
 
+from tensorkiln.model.layers import Layer
 from tensorkiln.model.model import Model
-from tensorkiln.tools.quantize.layers import Layer
 from tensorkiln.tools.quantize.measuring import Difference, accumulate, answers, compare, worst
 from tensorkiln.tools.quantize.rewriting import Recipe
 from tensorkiln.tools.quantize.samples import Samples

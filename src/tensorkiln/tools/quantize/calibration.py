@@ -10,7 +10,7 @@ import numpy as np
 from tensorkiln.errors import InputError
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.types import FLOAT32, FLOAT64, Array
-from tensorkiln.tools.quantize.layers import Layer
+from tensorkiln.model.layers import Layer
 
 METHODS = ("mse", "minmax", "percentile", "entropy")
 

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from tensorkiln.formats.source import Location, Source, locate
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.program import Program
 from tensorkiln.ir.types import Array, is_float
+from tensorkiln.model.layers import Layer, exposing, find_layers, form_of, quantized_node
 from tensorkiln.model.loading import choose_backend
 from tensorkiln.model.model import Model
 from tensorkiln.model.preprocessing.frames import computed_outputs
@@ -25,13 +25,11 @@ from tensorkiln.model.preprocessing.metadata import recorded
 from tensorkiln.model.preprocessing.options import Preprocessing
 from tensorkiln.model.preprocessing.picture_input import picture_input
 from tensorkiln.model.reading import read_program
-from tensorkiln.model.saving import write_model
+from tensorkiln.model.saving import checked_destination, write_model
 from tensorkiln.model.variants import Variants
 from tensorkiln.system.atomic import creating, drafting
-from tensorkiln.system.destinations import check_suffix
 from tensorkiln.tools.quantize import budget, measuring
 from tensorkiln.tools.quantize.calibration import METHODS, Calibration, calibrate
-from tensorkiln.tools.quantize.layers import Layer, exposing, find_layers, form_of, quantized_node
 from tensorkiln.tools.quantize.measuring import Difference, answers, compare, has_signal, worst
 from tensorkiln.tools.quantize.page import render_page
 from tensorkiln.tools.quantize.rewriting import ACTIVATION_TYPES, MODES, Recipe
@@ -104,9 +102,9 @@ class Quantizer:
         program = read_program(source, *wanted)
         own = [locate(source.name)] if isinstance(location, str | os.PathLike) else []
         own += [path.parent / name for path in own for name in source.names_beside]
-        destinations = [_destination(output, own, (".kiln",))]
+        destinations = [checked_destination(output, own, (".kiln",))]
         if page is not None:
-            destinations.append(_destination(page, [*own, *destinations], (".html", ".htm")))
+            destinations.append(checked_destination(page, [*own, *destinations], (".html", ".htm")))
         if node := quantized_node(program):
             raise ModelError(
                 f"{source.name} is already quantised, as its {node.describe()} shows: give the float model"
@@ -259,16 +257,3 @@ def _warnings(program: Program, before: float, after: float, unseen: int, *, is_
     if count := sum(form.kind != "stored" for form in inner if form):
         messages.append(f"{count} convolutions and products inside branches or loops stay in floats")
     return messages
-
-
-def _destination(name: FileName, protected: Sequence[Path], suffixes: Sequence[str]) -> Path:
-    path, shown = Path(os.path.realpath(name)), os.fsdecode(name)
-    if not path.parent.is_dir():
-        raise Error(f"cannot write {shown}: there is no folder {Path(name).parent}")
-    if any(path == other or (path.exists() and other.exists() and path.samefile(other)) for other in protected):
-        raise Error(f"will not write over {shown}: it is the source model, or the other output")
-    # A link may lead to a part of the model: its external weights, or its copy in the hub's cache.
-    if path.exists() and (not path.is_file() or (os.path.islink(name) and path.suffix.lower() not in suffixes)):
-        raise Error(f"will not write over {shown}: it is not a {suffixes[0]} file")
-    check_suffix(Path(name), suffixes)
-    return path

@@ -13,11 +13,11 @@ from tensorkiln.ir.cuts import copied
 from tensorkiln.ir.graph import Graph, Node, Value
 from tensorkiln.ir.program import Port, Program
 from tensorkiln.ir.types import BOOL, FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, Array, UnknownType
+from tensorkiln.model.layers import Layer
 from tensorkiln.ops.packed import SMALLEST_BLOCK
 from tensorkiln.ops.unresolved import operator_of
 from tensorkiln.tools.quantize import codes
 from tensorkiln.tools.quantize.calibration import Calibration
-from tensorkiln.tools.quantize.layers import Layer
 
 ACTIVATION_TYPES = {"int8": UINT8, "int16": INT16}
 MODES = (*ACTIVATION_TYPES, "dynamic", "weights8", "weights4", "float16")

@@ -2,6 +2,7 @@
 
 from tensorkiln.backends.cpu.kernels import (
     gather,
+    gradients,
     movement,
     padding,
     pointwise,
