@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import ipaddress
 import math
 import os
@@ -9,7 +10,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
@@ -17,10 +18,12 @@ import typer
 
 from tensorkiln.cli import language_options
 from tensorkiln.cli.language_options import Context, KvCacheBytes, MaxTokens, Pooling, Weights
-from tensorkiln.cli.options import ModelOptions, with_model_options
-from tensorkiln.cli.terminal import show
+from tensorkiln.cli.options import ModelOptions, expanded
+from tensorkiln.cli.terminal import show, show_warning
 from tensorkiln.errors import Error
 from tensorkiln.ir.printer import printable
+from tensorkiln.model.loading import Options
+from tensorkiln.model.reading import Selection
 from tensorkiln.system.limits import machine_memory
 from tensorkiln.system.packages import require_packages
 from tensorkiln.tasks.kinds import Kind, kind_of
@@ -35,11 +38,16 @@ _TOKEN_VARIABLE = "TENSORKILN_TOKEN"
 _MOST_DEFAULT_BYTES = 1 << 30
 _CACHED_CONTEXTS = 4
 _PACKAGES = ("prometheus_client", "starlette", "uvicorn", "httptools", "python_multipart")
+_FRIGATE_OPTIONS = {"frigate", "max_upload_bytes", "allow_remote"}
 
 
 def serve(
     options: ModelOptions,
-    more: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help="More models.")] = None,
+    invocation: typer.Context,
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="MODEL", help="Models' files, or hf://owner/repo/file. --frigate needs none."),
+    ] = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free one.")] = 8000,
     token: Annotated[
@@ -77,12 +85,30 @@ def serve(
     max_audio_seconds: Annotated[
         int, typer.Option(min=0, metavar="N", help="Answer 413 to a longer sound; 0 for no limit.")
     ] = 4 * 3600,
+    frigate: Annotated[
+        str | None,
+        typer.Option(metavar="ENDPOINT", help="Be Frigate's detector instead, as at ipc:///tmp/cache/zmq_detector."),
+    ] = None,
+    max_upload_bytes: Annotated[
+        int, typer.Option(min=1, max=1 << 40, metavar="N", help="Refuse a larger model from Frigate.")
+    ] = 512 << 20,
+    allow_remote: Annotated[
+        bool, typer.Option("--allow-remote", help="Let --frigate listen where other machines can reach it.")
+    ] = False,
 ) -> None:
     """Serve models over HTTP, by the Open Inference Protocol v2. Each is named by its file's stem.
 
     A language model, given as for `generate`, answers OpenAI's /v1/chat/completions and /v1/completions.
     An embedder answers /v1/embeddings, a reranker /v1/rerank, and Whisper /v1/audio/transcriptions.
+
+    With --frigate, it detects objects for Frigate's ZMQ plugin, with MODEL or else with what Frigate uploads.
     """
+    _refuse_unused(invocation, is_for_frigate=frigate is not None)
+    if frigate is not None:
+        _serve_frigate(frigate, models or [], options, max_upload_bytes, allow_remote)
+        return
+    if not models:
+        raise typer.BadParameter("give at least one, or --frigate", param_hint="MODEL")
     require_packages("serving", "tensorkiln[serve]", *_PACKAGES)
     from tensorkiln.tools.serve.access import Access
     from tensorkiln.tools.serve.listening import close_or_exit, listen, serve_until_stopped, url_of
@@ -91,7 +117,7 @@ def serve(
     from tensorkiln.tools.serve.v1 import v1_routes
     from tensorkiln.tools.serve.v2 import v2_routes
 
-    paths, token = _by_name([options.model, *(more or ())]), _chosen_token(token)
+    paths, token = _by_name(models), _chosen_token(token)
     with listen(host, port) as listener, ExitStack() as stack:
         is_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         hosts = [host, *(allow_host or ())] if allow_host or (is_loopback and token is None) else None
@@ -118,13 +144,44 @@ def serve(
             runner = Runner(name, model, batching, service.metrics, workers, seconds)
             runners.append(stack.enter_context(closing(runner)))
 
-        def announce() -> None:
-            show(f"Serving on {url_of(listener)}")
-            sys.stdout.flush()
-
+        announce = functools.partial(_show_now, f"Serving on {url_of(listener)}")
         routes = v2_routes(service, runners) + v1_routes(service, served)
         serve_until_stopped(service.application(routes), listener, announce, shutdown_timeout)
         close_or_exit(stack.close)
+
+
+def _refuse_unused(invocation: typer.Context, *, is_for_frigate: bool) -> None:
+    shared = {"models", *(field.name for field in fields(ModelOptions))}
+    for name in sorted(invocation.params.keys() - shared):
+        source = invocation.get_parameter_source(name)
+        if source and source.name == "COMMANDLINE" and (name in _FRIGATE_OPTIONS) != is_for_frigate:
+            problem = "it does not apply to --frigate" if is_for_frigate else "it applies only to --frigate"
+            raise typer.BadParameter(problem, param_hint=f"--{name.replace('_', '-')}")
+
+
+def _serve_frigate(address: str, models: list[str], given: ModelOptions, most_bytes: int, allow_remote: bool) -> None:
+    require_packages("serving Frigate", "tensorkiln[serve]", "zmq", *_PACKAGES)
+    from tensorkiln.tools.serve.frigate.endpoint import Endpoint
+    from tensorkiln.tools.serve.frigate.log import Log
+    from tensorkiln.tools.serve.frigate.server import serve_frigate
+
+    if len(models) > 1:
+        raise typer.BadParameter("--frigate takes one, or none", param_hint="MODEL")
+    if not (endpoint := Endpoint.parse(address)).is_local:
+        risk = f"anyone who can reach {address} can {'run the model' if models else 'upload models and run them'}"
+        if not allow_remote:
+            raise Error(f"{risk}, as Frigate sends no password: give --allow-remote, or use ipc:// or 127.0.0.1")
+        show_warning(risk)
+    given.choose_backend()  # a bad option is not left for Frigate's first handshake to find
+    keywords = given.keywords()
+    selection = Selection.of(**{name: keywords.pop(name) for name in ("shapes", "outputs", "signature", "inputs")})
+    options = Options(operators=tuple(keywords.pop("operators")), selection=selection, **keywords)
+    serve_frigate(endpoint, models[0] if models else None, options, most_bytes, Log(_show_now, show_warning))
+
+
+def _show_now(text: str) -> None:
+    show(text)
+    sys.stdout.flush()
 
 
 @dataclass(frozen=True)
@@ -220,4 +277,4 @@ def _plan_batching(name: str, options: ModelOptions, most_rows: int) -> Batching
     return batching
 
 
-command = with_model_options(serve)
+command = expanded(serve, "options", functools.partial(ModelOptions, ""))

@@ -1,0 +1,1 @@
+"""A detector for the ZMQ plugin of Frigate, the video recorder."""
