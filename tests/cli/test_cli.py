@@ -156,7 +156,6 @@ def test_outputs_destroy_nothing(command, folder, destination):
 @pytest.mark.parametrize(
     ("line", "fix"),
     [
-        ("run none.onnx x.npy -o mask.png", "name it mask.npz, or use --draw mask.png"),
         ("run none.onnx x.npy -o out.json", "name it out.npz"),
         ("run none.onnx x.npy -o empty.csv", "name it empty.npz"),
         ("run none.onnx x.npy -o out", "name it out.npz"),

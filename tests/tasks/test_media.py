@@ -205,8 +205,8 @@ def test_bad_tables_of_labels(tmp_path, rows, message):
 def test_top_classes(run):
     model = answering(PLANAR, np.zeros((1, 7)), [[0.25, 0.75]])
     assert run(model, "wide.png", "--labels", "labels.txt", *UNIT)["classes"] == [
-        {"class": 1, "label": "dog", "score": 0.75},
-        {"class": 0, "label": "cat", "score": 0.25},
+        {"class": 1, "label": "dog", "score": 0.75, "probability": 0.75},
+        {"class": 0, "label": "cat", "score": 0.25, "probability": 0.25},
     ]
     text = run(model, "wide.png", "--labels", "labels.txt", "--top", 1, *UNIT, as_json=False)
     assert text == "wide.png: crop to 64x64, rgb, mean 0, scale 0.003922\n0.750  1  dog\n"
@@ -392,4 +392,10 @@ def test_an_ssd_refuses_the_labels_of_another_numbering(run):
 
 @needs_zoo
 def test_yamnet_hears_speech(run):
-    assert run(zoo_model("yamnet"), MEDIA / "jfk.wav", "--top", 1)["classes"][0]["class"] == 0
+    assert (
+        run(
+            zoo_model("yamnet"),
+            MEDIA / "jfk.wav",
+        )["classes"][0]["label"]
+        == "Speech"
+    )

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from tensorkiln.cli.batch_work import Given, WorkOptions, choose_kind
 from tensorkiln.cli.options import AsJson, ModelOptions, expanded, with_model_options
-from tensorkiln.cli.picture_options import NORMALISE_HELP, with_picture_options
+from tensorkiln.cli.picture_options import NORMALISE_HELP, AnswerOptions, with_picture_options
 from tensorkiln.cli.terminal import progress, show_json, show_table
 from tensorkiln.errors import Error
 from tensorkiln.model.loading import check_code_options
@@ -25,6 +25,7 @@ def batch(
     options: ModelOptions,
     preprocessing: Preprocessing,
     work_options: WorkOptions,
+    answer_options: AnswerOptions,
     inputs: Annotated[
         Path,
         typer.Argument(
@@ -68,7 +69,7 @@ def batch(
     check_code_options(options.threads, options.precision, options.backend)
     if on_ray:
         cluster.import_ray()
-    given = Given(options, replace(preprocessing, normalise=normalise), work_options)
+    given = Given(options, replace(preprocessing, normalise=normalise), work_options, answer_options)
     kind = choose_kind(given)
     columns: dict[str, list[str]] = {}
     for name, text in (_parse_column(each, kind.main_input) for each in column or ()):
@@ -97,7 +98,8 @@ def batch(
 
 
 # Here --normalize is an embedder's flag, and so no other spelling of --normalise.
-command = expanded(with_picture_options(with_model_options(batch), without=["normalise"]), "work_options", WorkOptions)
+_with_pictures = with_picture_options(with_model_options(batch), without=["normalise"])
+command = expanded(expanded(_with_pictures, "answer_options", AnswerOptions), "work_options", WorkOptions)
 
 
 def _parse_column(text: str, main_input: str | None) -> tuple[str, str]:

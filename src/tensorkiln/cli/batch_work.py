@@ -4,7 +4,7 @@ import functools
 import hashlib
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -15,6 +15,7 @@ from tensorkiln.cli import files
 from tensorkiln.cli.language_options import MaxTokens, Pooling, Weights
 from tensorkiln.cli.operators import import_module
 from tensorkiln.cli.options import ModelOptions
+from tensorkiln.cli.picture_options import AnswerOptions
 from tensorkiln.cli.terminal import progress
 from tensorkiln.errors import Error
 from tensorkiln.ir.program import Port
@@ -27,7 +28,7 @@ from tensorkiln.tasks.speech import open_transcriber
 if TYPE_CHECKING:
     from tensorkiln.tools.batch.listing import InputFile
     from tensorkiln.tools.batch.models import Loaded
-    from tensorkiln.tools.batch.work import Work
+    from tensorkiln.tools.batch.work import Unsettled
 
 _Model = TypeVar("_Model")
 
@@ -63,9 +64,10 @@ class Given:
     model: ModelOptions
     pictures: Preprocessing
     work: WorkOptions
+    answer: AnswerOptions
 
 
-Prepared = tuple["Work", dict[str, Any]]
+Prepared = tuple["Unsettled", dict[str, Any]]
 """With the settings that tell its model from any other."""
 
 
@@ -86,7 +88,7 @@ def choose_kind(given: Given) -> Kind:
     """Refuses the options that it would ignore."""
     kind = _KINDS.get(kind_of(given.model.model), _TENSORS)
     others = {name for other in (_TENSORS, *_KINDS.values()) for name in other.options} - {*kind.options}
-    for options in (given.model, given.pictures, given.work):
+    for options in (given.model, given.pictures, given.work, given.answer):
         for field in fields(options):
             if field.name in others and getattr(options, field.name) not in (field.default, []):
                 raise Error(f"--{field.name.replace('_', '-')} does not apply to {given.model.model}, {kind.noun}")
@@ -116,9 +118,24 @@ def _list_sounds(inputs: Path) -> list["InputFile"]:
 def _tensors(given: Given) -> Prepared:
     from tensorkiln.tools.batch.models import model_digest
     from tensorkiln.tools.batch.tensors import Tensors
+    from tensorkiln.tools.batch.vision import PictureModel
 
-    options, read_metadata = given.model, functools.partial(_read_metadata, given.model)
-    return Tensors(options.load(), given.pictures, _read_arrays, read_metadata, given.work.keep_batch_axis), {
+    options, question, keeps_axis = given.model, given.answer.question(), given.work.keep_batch_axis
+    try:
+        subject = options.subject(given.pictures)
+    except Error:  # a model that takes no picture
+        if question.is_asked:
+            raise
+        subject = None
+    if subject:
+        options = replace(options, model=str(subject.location))
+
+    def load_tensors() -> Tensors:
+        read_metadata = functools.partial(_read_metadata, options)
+        return Tensors(options.load(), keeps_axis, given.pictures, _read_arrays, read_metadata)
+
+    work = PictureModel(subject, question, given.pictures, keeps_axis, load_tensors) if subject else load_tensors()
+    return work, {
         "the model's digest": model_digest(options.model, options.signature),
         **_code_settings(options),
         "--shape": options.shapes,
@@ -200,7 +217,7 @@ def _read_metadata(options: ModelOptions) -> dict[str, str]:
 
 
 _PROGRAM = ("shape", "output_tensor", "signature", "trust_code", "operators")
-_PICTURES = ("normalise", "resize", "channel_order", "mean", "scale")
+_PICTURES = ("normalise", "resize", "channel_order", "mean", "scale", *(field.name for field in fields(AnswerOptions)))
 _TEXTS = ("weights", "max_tokens", "prompt", "prompt_name")
 _TENSORS = Kind("a model of tensors", (*_PROGRAM, *_PICTURES, "keep_batch_axis"), _list_tensors, _tensors)
 _KINDS: dict[str | None, Kind] = {

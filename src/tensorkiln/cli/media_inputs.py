@@ -1,4 +1,4 @@
-"""Pictures and sound among a command's inputs."""
+"""Pictures, videos and sound among a command's inputs."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
@@ -11,7 +11,7 @@ from tensorkiln.cli import files
 from tensorkiln.cli.summaries import Summary
 from tensorkiln.errors import InputError
 from tensorkiln.ir.program import Port
-from tensorkiln.model.preprocessing.declared import SAMPLE_RATES
+from tensorkiln.model.preprocessing.declared import SAMPLE_RATES, Fitting
 from tensorkiln.model.preprocessing.geometry import Placement
 from tensorkiln.model.preprocessing.metadata import Metadata
 from tensorkiln.model.preprocessing.options import Preprocessing
@@ -20,16 +20,19 @@ from tensorkiln.tasks.vision.decoding import PICTURE_SUFFIXES, decode_picture
 from tensorkiln.tasks.vision.pictures import fit_picture
 
 SOUND_SUFFIXES = (".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff")
+VIDEO_SUFFIXES: tuple[str, ...] = (".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".wmv", ".flv", ".ogv")
+VIDEO_SUFFIXES += (".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".h264", ".h265", ".hevc")
 _RATE_INPUTS = ("sr", "sample_rate", "sampling_rate")
 
 
 class MediaInputs:
-    """Every file is read at once, so that a bad one is reported before anything is compiled."""
+    """Every file but a video is read at once, so that a bad one is reported before anything is compiled."""
 
     def __init__(self, arguments: Iterable[str] | None) -> None:
         self.paths: list[str] = []
         self.pictures: list[tuple[str | None, str, Image.Image]] = []
         self.sounds: list[tuple[str | None, str, tuple[Any, int]]] = []
+        self.videos: list[tuple[str | None, str]] = []
         self._arrays: list[files.GivenArray] = []
         self.fitted: list[tuple[PictureInput, Placement]] = []
         self.summaries: list[Summary] = []
@@ -43,10 +46,18 @@ class MediaInputs:
                 from tensorkiln.tasks.speech.sound import read_sound  # loads libsndfile
 
                 self.sounds.append((name, path, read_sound(path)))
+            elif Path(path).suffix.lower() in VIDEO_SUFFIXES:
+                self.videos.append((name, path))
             else:
                 self._arrays += files.read_inputs([argument])
         if len(self.sounds) > 1:
             raise InputError("give one sound at a time")
+        if self.videos and len(self.paths) > 1:
+            raise InputError(f"a video must be the only input, but {self.videos[0][1]} is one of {len(self.paths)}")
+
+    def free_inputs(self, inputs: Sequence[Port]) -> Sequence[Port]:
+        """Those that a file without a name may be for."""
+        return [port for port in inputs if port.name not in {item.name for item in self._arrays}] or inputs
 
     def feeds(
         self,
@@ -55,19 +66,20 @@ class MediaInputs:
         metadata: Metadata,
         preprocessing: Preprocessing,
         rate: int | None,
+        head: str | None = None,
+        *,
+        avoids_cropping: bool = False,
     ) -> Iterator[dict[str, Any]]:
         """Those of one run, or of one for each window of a sound that is longer than its input."""
-        given = list(self._arrays)
-        free = [port for port in inputs if port.name not in {item.name for item in given}] or inputs
+        given, free = list(self._arrays), self.free_inputs(inputs)
         for name, path, picture in self.pictures:
-            wanted = picture_input(inputs if name else free, outputs, replace(preprocessing, input=name), metadata)
+            chosen = replace(preprocessing, input=name)
+            wanted = picture_input(inputs if name else free, outputs, chosen, metadata, head)
+            if avoids_cropping and not chosen.resize and wanted.fitting == Fitting("crop"):
+                wanted = replace(wanted, fitting=Fitting("stretch"))
             array, placement = fit_picture(picture, wanted)
             given.append(files.GivenArray(path, wanted.name, array))
-            self.fitted.append((wanted, placement))
-            chosen = {"resize": wanted.fitting.resize, "share": wanted.fitting.share, **asdict(wanted.normalisation)}
-            self.summaries.append(
-                {"name": wanted.name, "file": path, "size": placement.canvas, **chosen, "declared_in": wanted.origin}
-            )
+            self.record(path, wanted, placement)
         if not self.sounds:
             yield files.to_feeds(given, inputs)
             return
@@ -79,6 +91,14 @@ class MediaInputs:
         self.summaries.append({"name": port.name, "file": path, "sample_rate": rate, "windows": len(parts)})
         for part in parts:
             yield files.to_feeds([*given, files.GivenArray(path, port.name, part)], inputs)
+
+    def record(self, path: str, wanted: PictureInput, placement: Placement) -> None:
+        """How a picture was prepared."""
+        self.fitted.append((wanted, placement))
+        chosen = {"resize": wanted.fitting.resize, "share": wanted.fitting.share, **asdict(wanted.normalisation)}
+        self.summaries.append(
+            {"name": wanted.name, "file": path, "size": placement.canvas, **chosen, "declared_in": wanted.origin}
+        )
 
 
 def _rate_among(arrays: Iterable[files.GivenArray]) -> int | None:

@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,9 +16,13 @@ from tensorkiln.cli.terminal import progress
 from tensorkiln.formats.source import locate
 from tensorkiln.ir.program import Program
 from tensorkiln.model.loading import choose_backend
+from tensorkiln.model.preprocessing.options import Preprocessing
 from tensorkiln.model.reading import read_program
 from tensorkiln.ops.unresolved import CustomOperator
 from tensorkiln.tasks.text.folders import names_folder
+
+if TYPE_CHECKING:
+    from tensorkiln.tasks.vision.subject import Subject
 
 BackendName = Annotated[str, typer.Option(metavar="NAME", help="cpu for machine code, gpu, or reference for NumPy.")]
 Seconds = Annotated[float, typer.Option(min=0, metavar="S", help="How long to keep timing.")]
@@ -97,6 +101,13 @@ class ModelOptions:
         self._download_visibly()
         with progress(f"Compiling {self.model}"):
             return tensorkiln.load(self.model, **self.keywords())
+
+    def subject(self, preprocessing: Preprocessing) -> "Subject":
+        from tensorkiln.tasks.vision.subject import Subject  # imports the compiler
+
+        self._download_visibly()
+        with progress(f"Reading {self.model}"):
+            return Subject.open(self.model, None, self.keywords() | {"preprocessing": preprocessing})
 
     def keywords(self) -> dict[str, Any]:
         plain = ("backend", "threads", "shapes", "precision", "target", "signature", "trust_code", "device")

@@ -1,15 +1,57 @@
 """The options of the commands that read pictures."""
 
+import math
 from collections.abc import Callable, Collection
-from typing import Annotated
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tensorkiln.cli.options import expanded
 from tensorkiln.model.preprocessing.normalisations import PRESETS_TEXT
 from tensorkiln.model.preprocessing.options import Preprocessing
+from tensorkiln.tasks.vision import OVERLAP, THRESHOLD
+
+if TYPE_CHECKING:
+    from tensorkiln.tasks.vision.answers import Question
 
 NORMALISE_HELP = f"For a model that does not tell: {PRESETS_TEXT}."
+
+
+@dataclass(frozen=True)
+class AnswerOptions:
+    """How outputs become boxes or classes."""
+
+    labels: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The classes' names, one on each line; by default, the model's.")
+    ] = None
+    top: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="So many classes (by default 5) or boxes (all).")
+    ] = None
+    threshold: Annotated[
+        float | None,
+        typer.Option(
+            min=0, max=1, metavar="S", help=f"The least score of a box ({THRESHOLD}), or probability of a class (0)."
+        ),
+    ] = None
+    head: Annotated[
+        str | None, typer.Option(metavar="NAME", help="How a detector's outputs are read, such as yolov8 or detr.")
+    ] = None
+    overlap: Annotated[
+        float | None,
+        typer.Option(min=0, max=1, metavar="S", help=f"Of boxes that overlap by more ({OVERLAP}), the best is kept."),
+    ] = None
+
+    def question(self, *, draws: bool = False) -> "Question":
+        from tensorkiln.tasks.vision.answers import Question  # imports Pillow
+        from tensorkiln.tasks.vision.labels import read_labels
+
+        for name, share in (("--threshold", self.threshold), ("--overlap", self.overlap)):
+            if share is not None and math.isnan(share):  # which passes typer's range
+                raise typer.BadParameter("it must be from 0 to 1", param_hint=name)
+        labels = read_labels(self.labels) if self.labels else None
+        return Question(labels, self.top, self.threshold, self.head, self.overlap, draws)
 
 
 def _preprocessing(

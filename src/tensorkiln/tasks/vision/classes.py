@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from tensorkiln.errors import InputError
 from tensorkiln.ir.program import Port
 from tensorkiln.ir.types import FLOAT32, Array
-from tensorkiln.tasks.vision.labels import aligned_labels
 
 
 def real_outputs(arrays: Mapping[str, Array], ports: Sequence[Port]) -> dict[str, Array]:
@@ -38,20 +36,8 @@ def scores_name(
     return min(counts, key=lambda name: abs(counts[name] - len(labels)) if labels else 0)
 
 
-def class_scores(outputs: Mapping[str, Array], labels: Mapping[int, str] | None, *, over_time: bool) -> Array:
-    """Sound's rows are averaged."""
-    array = np.squeeze(outputs[scores_name(outputs, labels, over_time=over_time)])
-    return np.asarray(array.reshape(-1, array.shape[-1]).mean(0))
-
-
 def best_classes(scores: Array, count: int | None) -> list[int]:
     finite = np.flatnonzero(np.isfinite(scores))
     if np.isnan(scores).any() or np.isposinf(scores).any():
         warnings.warn("some of the model's scores are NaN or infinite, and are left out", stacklevel=3)
     return list(finite[np.argsort(-scores[finite], kind="stable")[:count]].tolist())
-
-
-def top_classes(scores: Array, labels: Mapping[int, str] | None, count: int) -> list[dict[str, Any]]:
-    """`scores` is a vector. They are reported as the model gives them, whether probabilities or logits."""
-    names = aligned_labels(labels, len(scores)) if labels else {}
-    return [{"class": at, "label": names.get(at), "score": float(scores[at])} for at in best_classes(scores, count)]

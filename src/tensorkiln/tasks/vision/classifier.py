@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 from tensorkiln.errors import InputError, UnsupportedError
 from tensorkiln.formats.configs import MODEL_CONFIG
 from tensorkiln.ir.graph import Value
+from tensorkiln.ir.program import Port, Program
 from tensorkiln.ir.types import Array
 from tensorkiln.model.preprocessing.detectors import possible_heads
 from tensorkiln.ops.unresolved import operator_of
@@ -37,6 +38,67 @@ class Classification:
     output: float = field(repr=False)
     """As the model gives it, which may be a logit."""
 
+    def to_json(self) -> dict[str, Any]:
+        """There the score is the model's own."""
+        return {"class": self.index, "label": self.label, "score": self.output, "probability": self.score}
+
+
+class Scores:
+    """From a model's outputs to its classes. It needs no compiled model.
+
+    Of a `batch`, the first row counts. Rows `over_time` are averaged.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        ports: Sequence[Port],
+        metadata: Mapping[str, str],
+        labels: Mapping[int, str],
+        batch: tuple[int | str, ...] = (),
+        *,
+        over_time: bool = False,
+    ) -> None:
+        self._ports, self._labels, self._over_time = ports, labels, over_time
+        self._row = slice(1 if batch and batch != (1,) else None)
+        outputs = zip(program.outputs, program.graph.outputs, strict=True)
+        self._bounded = {port.name for port, value in outputs if _is_bounded(value)}
+        self._aligned: dict[int, Mapping[int, str]] = {}
+        self._are_independent = False
+        with suppress(ValueError, LookupError, TypeError):
+            self._are_independent = "multi_label" in json.loads(metadata[MODEL_CONFIG])["problem_type"]
+
+    def decode(self, arrays: Mapping[str, Array], top: int | None) -> list[Classification]:
+        """Best first."""
+        name, outputs = self.vector(arrays)
+        scores, labels = self._probabilities(name, outputs), self.labels_for(len(outputs))
+        return [
+            Classification(labels.get(at), at, float(scores[at]), float(outputs[at]))
+            for at in best_classes(outputs, top)
+        ]
+
+    def vector(self, arrays: Mapping[str, Array]) -> tuple[str, Array]:
+        """The output that has a number for each class, and its name."""
+        real = {name: np.atleast_1d(array)[self._row] for name, array in real_outputs(arrays, self._ports).items()}
+        name = scores_name(real, self._labels, over_time=self._over_time, may_be_single=True)
+        rows = np.atleast_2d(np.squeeze(real[name]))
+        return name, rows.reshape(-1, rows.shape[-1]).mean(0)
+
+    def labels_for(self, count: int) -> Mapping[int, str]:
+        if count not in self._aligned:
+            self._aligned[count] = aligned_labels(self._labels, count) if self._labels else {}
+        return self._aligned[count]
+
+    def _probabilities(self, name: str, outputs: Array) -> Array:
+        """A softmax may be spelt out in other operators, and then shows in its sum."""
+        if name in self._bounded or (outputs.min() >= 0 and abs(outputs.sum() - 1) < 1e-4):
+            return outputs
+        logits = np.nan_to_num(outputs.astype(float), nan=-np.inf, posinf=-np.inf)
+        are_independent = self._are_independent or len(logits) == 1
+        with np.errstate(invalid="ignore"):
+            totals = np.logaddexp(0, logits) if are_independent else np.logaddexp.reduce(logits)
+            return np.asarray(np.exp(logits - totals))
+
 
 class Classifier:
     """`tensorkiln.load_classifier` makes one. It is for any number of threads."""
@@ -44,18 +106,12 @@ class Classifier:
     def __init__(self, subject: Subject, labels: Labels | None) -> None:
         if possible_heads(subject.outputs, subject.layout.size, subject.metadata):
             raise UnsupportedError("the model is a detector, not a classifier: use `tensorkiln.load_detector`")
-        names, self._ports = choose_labels(labels, subject.metadata), subject.outputs
-        is_batched = bool(subject.layout.batch) and subject.layout.batch != (1,)
-        self._row = slice(1 if is_batched else None)
+        names = choose_labels(labels, subject.metadata)
+        self.reader = Scores(subject.program, subject.outputs, subject.metadata, names, subject.layout.batch)
         self.viewer = Viewer(subject, None)
         blank, _ = self.viewer.run(_blank_frame(subject.preprocessing.frames))
-        self._name = scores_name(outputs := self._real(blank), names, over_time=False, may_be_single=True)
-        self.labels: Mapping[int, str] = aligned_labels(names, outputs[self._name].size) if names else {}
+        self.labels: Mapping[int, str] = self.reader.labels_for(len(self.reader.vector(blank)[1]))
         """By the class's number."""
-        value = subject.program.graph.outputs[[port.name for port in subject.outputs].index(self._name)]
-        self._is_bounded, self._are_independent = _is_bounded(value), outputs[self._name].size == 1
-        with suppress(ValueError, LookupError, TypeError):
-            self._are_independent |= "multi_label" in json.loads(subject.metadata[MODEL_CONFIG])["problem_type"]
 
     def classify(self, picture: Picture | Iterable[Picture], top: int | None = 5, *, frames: str | None = None) -> Any:
         """The `top` classes, best first, or with None all. Several pictures get such a list each.
@@ -64,28 +120,7 @@ class Classifier:
         """
         if top is not None and (not hasattr(top, "__index__") or top < 1):
             raise InputError(f"top={top!r}: it must be a positive integer")
-        return self.viewer.each(picture, frames, lambda frame: self.decode(self.viewer.run(frame)[0], top))
-
-    def decode(self, arrays: Mapping[str, Array], top: int | None) -> list[Classification]:
-        """The model's outputs."""
-        outputs = self._real(arrays)[self._name].ravel()
-        scores = self._probabilities(outputs)
-        return [
-            Classification(self.labels.get(at), at, float(scores[at]), float(outputs[at]))
-            for at in best_classes(outputs, top)
-        ]
-
-    def _real(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        return {name: np.atleast_1d(array)[self._row] for name, array in real_outputs(arrays, self._ports).items()}
-
-    def _probabilities(self, outputs: Array) -> Array:
-        """A softmax may be spelt out in other operators, and then shows in its sum."""
-        if self._is_bounded or (outputs.min() >= 0 and abs(outputs.sum() - 1) < 1e-4):
-            return outputs
-        logits = np.nan_to_num(outputs.astype(float), nan=-np.inf, posinf=-np.inf)
-        return np.asarray(
-            np.exp(logits - (np.logaddexp(0, logits) if self._are_independent else np.logaddexp.reduce(logits)))
-        )
+        return self.viewer.each(picture, frames, lambda frame: self.reader.decode(self.viewer.run(frame)[0], top))
 
 
 def _blank_frame(format: str) -> Frame:

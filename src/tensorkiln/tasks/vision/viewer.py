@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ from tensorkiln.model.model import Model
 from tensorkiln.model.preprocessing.detectors import FAMILIES
 from tensorkiln.model.preprocessing.geometry import Placement
 from tensorkiln.model.preprocessing.options import Configured
-from tensorkiln.model.preprocessing.picture_input import picture_input
+from tensorkiln.model.preprocessing.picture_input import PictureInput, picture_input
 from tensorkiln.system.forks import new_lock
 from tensorkiln.tasks.vision.frames import Frame, are_several, frame_of
 from tensorkiln.tasks.vision.subject import MASK_INPUT, SIZES_INPUT, Subject
@@ -62,12 +62,18 @@ class Viewer:
         return list(map(one, pictures)) if are_several(pictures, format) else one(pictures)
 
     def run(self, frame: Frame) -> tuple[dict[str, Array], Placement]:
-        batch, placement = tuple(map(int, self.wanted.layout.batch)), self.wanted.placed(frame.size)
-        feeds = {port.name: side_input(port, batch[0] if batch else 1, placement.canvas) for port in self._others}
-        feeds[self.wanted.name] = (
-            frame.pixels[None] if batch == (1,) else np.broadcast_to(frame.pixels, batch + frame.pixels.shape)
-        )
+        feeds, placement = frame_feeds(frame, self.wanted, self._others)
         return self.model(frame.format).run(feeds), placement
+
+
+def frame_feeds(frame: Frame, wanted: PictureInput, others: Iterable[Port]) -> tuple[dict[str, Array], Placement]:
+    """For a viewer's model."""
+    batch, placement = tuple(map(int, wanted.layout.batch)), wanted.placed(frame.size)
+    feeds = {port.name: side_input(port, batch[0] if batch else 1, placement.canvas) for port in others}
+    feeds[wanted.name] = (
+        frame.pixels[None] if batch == (1,) else np.broadcast_to(frame.pixels, batch + frame.pixels.shape)
+    )
+    return feeds, placement
 
 
 def side_input(port: Port, count: int, canvas: tuple[int, int]) -> Array:

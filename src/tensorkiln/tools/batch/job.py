@@ -26,7 +26,7 @@ from tensorkiln.tools.batch.local import run_here
 from tensorkiln.tools.batch.results import claim, earlier_job
 from tensorkiln.tools.batch.rows import ERROR, PATH, ROW, Layout
 from tensorkiln.tools.batch.tables import TableReader, scan_tables
-from tensorkiln.tools.batch.work import Pending, Work
+from tensorkiln.tools.batch.work import Pending, Unsettled
 
 _KEPT_ROWS_AT_A_TIME = 256
 
@@ -39,7 +39,7 @@ class Job:
     results hold more than `max_failures` failed items.
     """
 
-    work: Work
+    work: Unsettled
     model_settings: Mapping[str, Any]
     inputs: Path
     files: Sequence[InputFile]

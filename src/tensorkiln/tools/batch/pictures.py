@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -36,11 +37,14 @@ def settle_pictures(
     if earlier and all(map(is_array, earlier["inputs"])):
         earlier = None
     settled = [_settled(ports, outputs, given, metadata, earlier, folder) for ports in groups]
+    return {wanted.name: wanted for wanted in settled}, picture_settings(given, settled)
+
+
+def picture_settings(given: Preprocessing, settled: Sequence[PictureInput]) -> dict[str, Any]:
     options = asdict(given)
     del options["normalise"]  # only what it comes to counts
     settings = {f"--{name.replace('_', '-')}": value for name, value in options.items()}
-    settings |= {_setting(wanted): _described(wanted) for wanted in settled}
-    return {wanted.name: wanted for wanted in settled}, settings
+    return settings | {_setting(wanted): _described(wanted) for wanted in settled}
 
 
 def _settled(
@@ -54,6 +58,10 @@ def _settled(
     """A job of the first release recorded no preparation. It goes on as it began, unless that is known to be wrong."""
     begun = picture_input(ports, outputs, replace(given, normalise=None), None)
     if not earlier or earlier["settings"].get(_setting(begun), _described(begun)) != _described(begun):
+        with suppress(UnknownNormalisationError):  # a job that was begun before its detector's family was known
+            plain = picture_input(ports, (), given, metadata)
+            if earlier and earlier["settings"].get(_setting(plain)) == _described(plain):
+                return plain
         return picture_input(ports, outputs, given, metadata)
     try:
         wanted = picture_input(ports, outputs, given, metadata)

@@ -16,7 +16,7 @@ from tensorkiln.tools.batch.items import Item
 from tensorkiln.tools.batch.listing import InputFile
 from tensorkiln.tools.batch.models import Loaded
 from tensorkiln.tools.batch.rows import PlainColumn
-from tensorkiln.tools.batch.work import Answer, Pending, Plan, Work, attempt
+from tensorkiln.tools.batch.work import Answer, Pending, Plan, Unsettled, Work, attempt
 
 _SEGMENT = pa.struct([("start", pa.float64()), ("end", pa.float64()), ("text", pa.string())])
 _COLUMNS = (
@@ -27,7 +27,7 @@ _COLUMNS = (
 )
 
 
-class Transcribing(Work):
+class Transcribing(Work, Unsettled):
     def __init__(self, loaded: Loaded[Transcriber], language: str | None, task: str | None, prompt: str | None) -> None:
         self._loaded, self._request, self._prompt = loaded, loaded.model.request(language, task, prompt), prompt or ""
 

@@ -6,6 +6,7 @@ import functools
 import io
 import itertools
 import time
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -27,11 +28,13 @@ from tensorkiln.tools.batch.columns import Columns
 from tensorkiln.tools.batch.items import Item
 from tensorkiln.tools.batch.listing import InputFile, is_array
 from tensorkiln.tools.batch.pictures import settle_pictures
-from tensorkiln.tools.batch.rows import OutputColumn, describe_outputs
-from tensorkiln.tools.batch.work import FEWEST_TASKS, Answer, Pending, Plan, Work, attempt
+from tensorkiln.tools.batch.rows import Column, OutputColumn, describe_outputs
+from tensorkiln.tools.batch.work import FEWEST_TASKS, Answer, Pending, Plan, Unsettled, Work, attempt
 
 Feeds = dict[str, Any]
 
+ANSWER = "what is read from the outputs"
+"""A setting: "detections", "classes" or None."""
 _SAMPLES = 8
 _TASK_SECONDS, _TASK_BYTES = 0.25, 8 << 20
 _SHORTEST_THREADED_SECONDS = 300e-6
@@ -39,14 +42,54 @@ _SHORTEST_THREADED_SECONDS = 300e-6
 
 
 @dataclass(frozen=True)
-class Tensors(Work):
+class ModelWork(Work):
     """Each item runs alone and from a fresh state."""
 
     model: Model
+    keep_batch_axis: bool
+
+    def plan(self, pending: Pending, recorded: Sequence[Mapping[str, Any]] | None) -> Plan:
+        samples, seconds = self._survey(pending)
+        outputs = self._columns(samples, recorded)
+        results = itertools.chain.from_iterable(sample.values() for sample in samples)
+        size = 1 + sum(result.nbytes for result in results if isinstance(result, np.ndarray)) // max(len(samples), 1)
+        count = min(_TASK_SECONDS / seconds, _TASK_BYTES / size, pending.count / FEWEST_TASKS)
+        return Plan(outputs, max(1, int(count)), seconds >= _SHORTEST_THREADED_SECONDS)
+
+    def run(self, items: Sequence[Item], deadline: Deadline | None) -> Iterable[Answer | Exception]:
+        return (attempt(self._answer, item) for item in items)
+
+    def _columns(
+        self, samples: Sequence[Mapping[str, Any]], recorded: Sequence[Mapping[str, Any]] | None
+    ) -> Sequence[Column]:
+        if recorded is not None:
+            return [OutputColumn(**column) for column in recorded]
+        return describe_outputs(self.model.inputs, self.model.outputs, samples, keep_batch_axis=self.keep_batch_axis)
+
+    def _survey(self, pending: Pending) -> tuple[list[Mapping[str, Any]], float]:
+        """The outputs of the first items that run, and the seconds that one takes."""
+        samples: list[Mapping[str, Any]] = []
+        times = []
+        for tried, item in enumerate(pending.items):
+            if tried - len(samples) > pending.room:
+                break
+            started = time.perf_counter()
+            if not item.failure and isinstance(answer := attempt(self._answer, item), Answer):
+                samples.append(answer.outputs)
+                times.append(time.perf_counter() - started)
+            if len(samples) == _SAMPLES:
+                break
+        return samples, float(np.median(times or [1e-3]))
+
+    @abstractmethod
+    def _answer(self, item: Item) -> Answer: ...
+
+
+@dataclass(frozen=True)
+class Tensors(ModelWork, Unsettled):
     preprocessing: Preprocessing
     read_arrays: Callable[[str, Sequence[Port]], Feeds]
     read_metadata: Callable[[], Metadata]
-    keep_batch_axis: bool
     pictures: Mapping[str, PictureInput] = field(default_factory=dict)
     """By input, once they are settled."""
 
@@ -65,37 +108,7 @@ class Tensors(Work):
         pictures, settings = settle_pictures(
             groups, self.model.outputs, self.preprocessing, self.read_metadata, earlier, folder
         )
-        return replace(self, pictures=pictures), settings | {"--keep-batch-axis": self.keep_batch_axis}
-
-    def plan(self, pending: Pending, recorded: Sequence[Mapping[str, Any]] | None) -> Plan:
-        samples, seconds = self._survey(pending)
-        if recorded is None:
-            model = self.model
-            outputs = describe_outputs(model.inputs, model.outputs, samples, keep_batch_axis=self.keep_batch_axis)
-        else:
-            outputs = [OutputColumn(**column) for column in recorded]
-        results = itertools.chain.from_iterable(sample.values() for sample in samples)
-        size = 1 + sum(result.nbytes for result in results if isinstance(result, np.ndarray)) // max(len(samples), 1)
-        count = min(_TASK_SECONDS / seconds, _TASK_BYTES / size, pending.count / FEWEST_TASKS)
-        return Plan(outputs, max(1, int(count)), seconds >= _SHORTEST_THREADED_SECONDS)
-
-    def run(self, items: Sequence[Item], deadline: Deadline | None) -> Iterable[Answer | Exception]:
-        return (attempt(self._answer, item) for item in items)
-
-    def _survey(self, pending: Pending) -> tuple[list[Mapping[str, Any]], float]:
-        """The outputs of the first items that run, and the seconds that one takes."""
-        samples: list[Mapping[str, Any]] = []
-        times = []
-        for tried, item in enumerate(pending.items):
-            if tried - len(samples) > pending.room:
-                break
-            started = time.perf_counter()
-            if not item.failure and isinstance(answer := attempt(self._answer, item), Answer):
-                samples.append(answer.outputs)
-                times.append(time.perf_counter() - started)
-            if len(samples) == _SAMPLES:
-                break
-        return samples, float(np.median(times or [1e-3]))
+        return replace(self, pictures=pictures), settings | {"--keep-batch-axis": self.keep_batch_axis, ANSWER: None}
 
     def _answer(self, item: Item) -> Answer:
         return Answer(self.model.run(self._feeds(item), self.model.new_state()))

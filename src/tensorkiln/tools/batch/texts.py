@@ -22,7 +22,7 @@ from tensorkiln.tools.batch.lines import TEXT
 from tensorkiln.tools.batch.listing import InputFile
 from tensorkiln.tools.batch.models import Loaded
 from tensorkiln.tools.batch.rows import Column, PlainColumn, VectorColumn
-from tensorkiln.tools.batch.work import FEWEST_TASKS, Answer, Pending, Plan, Work, attempt
+from tensorkiln.tools.batch.work import FEWEST_TASKS, Answer, Pending, Plan, Unsettled, Work, attempt
 
 QUERY = "query"
 _SAMPLES, _MOST_TEXTS = 32, 256
@@ -32,7 +32,7 @@ _FEWEST_CHARACTERS, _MOST_CHARACTERS = 1 << 11, 1 << 14
 _Encoder = TypeVar("_Encoder", bound=Encoder)
 
 
-class _Texts(Work, Generic[_Encoder]):
+class _Texts(Work, Unsettled, Generic[_Encoder]):
     """The texts of a task are packed together."""
 
     takes_texts = True

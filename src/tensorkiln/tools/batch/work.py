@@ -51,8 +51,8 @@ class Plan:
     is_threaded: bool = True
 
 
-class Work(ABC):
-    """For any number of threads, and pickled for Ray's workers. No item has a part in another's answer."""
+class Unsettled(ABC):
+    """What becomes a work once the inputs are known. Most kinds are their own."""
 
     takes_texts: ClassVar[bool] = False
 
@@ -69,6 +69,10 @@ class Work(ABC):
 
         Each setting has the name that a refusal calls it. `earlier` is the job whose results the `folder` holds.
         """
+
+
+class Work(ABC):
+    """For any number of threads, and pickled for Ray's workers. No item has a part in another's answer."""
 
     @abstractmethod
     def plan(self, pending: Pending, recorded: Sequence[Mapping[str, Any]] | None) -> Plan:
