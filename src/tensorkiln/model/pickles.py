@@ -37,6 +37,7 @@ def pickled(options: Options, source: Any, digests: Digests = None) -> tuple[Cal
         vars(options)
         | vars(options.selection)
         | ({"configs": configured.configs, "preprocessing": configured.preprocessing} if configured else {})
+        | ({"settled": configured.settled} if configured and configured.settled else {})
     )
     return reload, (source, digests, {name: value for name, value in plain.items() if name != "selection"})
 
@@ -44,7 +45,7 @@ def pickled(options: Options, source: Any, digests: Digests = None) -> tuple[Cal
 def reload(source: Any, digests: Digests, options: Mapping[str, Any]) -> Model:
     rest = dict(options)
     preprocessing, configs = rest.pop("preprocessing"), rest.pop("configs", None)
-    configured = preprocessing and Configured(preprocessing, configs)
+    configured = preprocessing and Configured(preprocessing, configs, rest.pop("settled", None))
     selection = Selection.of(
         rest.pop("shapes"), rest.pop("outputs"), rest.pop("signature"), configured, rest.pop("inputs", None)
     )
