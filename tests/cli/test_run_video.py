@@ -102,6 +102,11 @@ def test_frames_are_turned_upright(run, turns, is_mirrored):
     assert np.array_equal(frames_of("a.mp4")[1].pixels > 127, shown > 127)
 
 
+def test_reordered_frames_in_avi_get_their_times(run):
+    write_video("a.avi", [plain(9)] * 8, prepare=lambda stream: setattr(stream, "time_base", Fraction(1, 25)))
+    assert [frame.seconds for frame in frames_of("a.avi")] == pytest.approx(np.arange(8) / 25)
+
+
 def test_wide_pixels_become_square(run):
     write_video("a.mp4", [plain(9)], prepare=lambda stream: setattr(stream, "sample_aspect_ratio", Fraction(3, 2)))
     assert frames_of("a.mp4")[0].pixels.shape == (32, 96, 3)

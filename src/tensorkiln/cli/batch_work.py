@@ -139,6 +139,7 @@ def _tensors(given: Given) -> Prepared:
         "the model's digest": model_digest(options.model, options.signature),
         **_code_settings(options),
         "--shape": options.shapes,
+        "--input-tensor": options.input_tensor or None,
         "--output-tensor": options.output_tensor or None,
         "--signature": options.signature,
         "--operators": _operators_digest(options) if options.operators else None,
@@ -216,7 +217,7 @@ def _read_metadata(options: ModelOptions) -> dict[str, str]:
     return dict(options.read().all_metadata())
 
 
-_PROGRAM = ("shape", "output_tensor", "signature", "trust_code", "operators")
+_PROGRAM = ("shape", "input_tensor", "output_tensor", "signature", "trust_code", "operators")
 _PICTURES = ("normalise", "resize", "channel_order", "mean", "scale", *(field.name for field in fields(AnswerOptions)))
 _TEXTS = ("weights", "max_tokens", "prompt", "prompt_name")
 _TENSORS = Kind("a model of tensors", (*_PROGRAM, *_PICTURES, "keep_batch_axis"), _list_tensors, _tensors)

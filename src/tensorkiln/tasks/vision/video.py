@@ -77,7 +77,8 @@ class Video:
         turn = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2] if matrix else np.eye(2)
         aspect = aspect if 1 / _WIDEST_PIXEL <= aspect <= _WIDEST_PIXEL else 1
         for number, frame in enumerate(itertools.chain([first], decoded)):
-            seconds = seconds + float(1 / self.rate) if frame.pts is None else frame.time - self._start
+            told = self._time(frame, first)
+            seconds = seconds + float(1 / self.rate) if told is None else told
             if frame.is_corrupt:
                 self._note(f"frame {number} is damaged")
             try:
@@ -85,6 +86,14 @@ class Video:
             except av.FFmpegError as error:
                 raise InputError(f"cannot read {self._path}: its colours have no RGB: {error.strerror}") from None
             yield VideoFrame(number, seconds, _upright(rgb.to_ndarray(), turn), frame.is_corrupt)
+
+    def _time(self, frame: av.VideoFrame, first: av.VideoFrame) -> float | None:
+        """AVI has only the times of decoding, which come in the order of the frames."""
+        if self._container.format.name != "avi":
+            return None if frame.pts is None else frame.time - self._start
+        if frame.dts is None or first.dts is None or frame.time_base is None:
+            return None
+        return float((frame.dts - first.dts) * frame.time_base)
 
     def _decoded(self) -> Iterator[av.VideoFrame]:
         for packet in self._packets():
