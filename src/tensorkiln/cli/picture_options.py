@@ -11,7 +11,7 @@ import typer
 from tensorkiln.cli.options import expanded
 from tensorkiln.model.preprocessing.normalisations import PRESETS_TEXT
 from tensorkiln.model.preprocessing.options import Preprocessing
-from tensorkiln.tasks.vision import OVERLAP, THRESHOLD
+from tensorkiln.tasks.vision import THRESHOLD
 
 if TYPE_CHECKING:
     from tensorkiln.tasks.vision.answers import Question
@@ -40,7 +40,7 @@ class AnswerOptions:
     ] = None
     overlap: Annotated[
         float | None,
-        typer.Option(min=0, max=1, metavar="S", help=f"Of boxes that overlap by more ({OVERLAP}), the best is kept."),
+        typer.Option(min=0, max=1, metavar="S", help="Of a class's boxes that overlap by more, the best is kept."),
     ] = None
 
     def question(self, *, draws: bool = False) -> "Question":

@@ -14,7 +14,7 @@ from tensorkiln.ir.types import Array
 from tensorkiln.model.preprocessing.detectors import possible_heads
 from tensorkiln.model.preprocessing.geometry import Placement
 from tensorkiln.model.preprocessing.picture_input import takes_frames
-from tensorkiln.tasks.vision import OVERLAP, THRESHOLD
+from tensorkiln.tasks.vision import THRESHOLD
 from tensorkiln.tasks.vision.classifier import Classification, Scores
 from tensorkiln.tasks.vision.detections import Detection
 from tensorkiln.tasks.vision.detector import Head
@@ -52,11 +52,12 @@ class Boxes:
         self.head: str | None = self._reader.name
         self.labels = self._reader.labels
         self.threshold = THRESHOLD if question.threshold is None else question.threshold
-        self.overlap: float | None = OVERLAP if question.overlap is None else question.overlap
+        self.overlap: float | None = question.overlap
 
     def read(self, arrays: Mapping[str, Array], placement: Placement | None) -> list[Detection]:
-        assert placement is not None and self.overlap is not None
-        return self._reader.decode(arrays, placement, self.threshold, self.overlap)[: self.top]
+        assert placement is not None
+        given = {} if self.overlap is None else {"overlap": self.overlap}
+        return self._reader.decode(arrays, placement, self.threshold, **given)[: self.top]
 
 
 class Classes:
