@@ -11,6 +11,7 @@ from support.onnx_models import make_model, single_node
 
 import tensorkiln
 from tensorkiln.compat import onnxruntime as ours
+from tensorkiln.compat.onnxruntime.transformers.io_binding_helper import TypeHelper
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -201,3 +202,27 @@ def test_an_absent_provider_is_a_warning_and_a_misspelt_option_an_error():
     assert (session.get_providers(), warned[0].filename) == (["CPUExecutionProvider"], __file__)
     with pytest.raises(AttributeError):
         with_option("intra_op_threads", 1)
+
+
+def test_a_subclass_with_its_own_names_and_unknown_keywords():
+    def client(ort):
+        class Session(ort.InferenceSession):
+            def __init__(self, model, **keywords):
+                super().__init__(model, **keywords)
+                self._model = self._inputs = self._output_names = self._options = "the client's"
+
+        session = Session(MODEL, providers=["CPUExecutionProvider"], provider="any", use_io_binding=True)
+        yield session.run(None, {"x": X}), session.get_inputs(), session._inputs_meta, session._model_bytes
+        yield session._providers, session._provider_options, session._model_meta.custom_metadata_map
+        yield "CPUExecutionProvider" in ort.capi._pybind_state.get_available_providers()
+        yield isinstance(session, ort.capi.onnxruntime_inference_collection.InferenceSession)
+
+    play(client)
+
+
+def test_the_type_helper():
+    assert TypeHelper.ort_type_to_numpy_type("tensor(float)") is np.float32
+    assert TypeHelper.ort_type_to_numpy_type("tensor(int64)") is np.int64
+    assert TypeHelper.ort_type_to_onnx_type("tensor(bfloat16)") == TensorProto.BFLOAT16
+    with pytest.raises(ValueError, match="not a tensor of numbers"):
+        TypeHelper.ort_type_to_numpy_type("seq(tensor(float))")

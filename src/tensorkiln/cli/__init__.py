@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import tensorkiln
-from tensorkiln.cli import batch, cache, demo, devices, serve
+from tensorkiln.cli import batch, cache, demo, devices, exec, serve
 from tensorkiln.cli.options import with_model_options
 from tensorkiln.cli.terminal import show_error, show_warning
 
@@ -21,6 +21,7 @@ for _name in ("run", "inspect", "bench", "profile", "verify", "convert", "export
     app.command()(with_model_options(_module[_name], without=_module.get("UNSHARED", ())))
 for _command in (batch.command, serve.command, cache.cache, devices.devices, demo.demo):
     app.command()(_command)
+app.command("exec", context_settings=exec.SETTINGS)(exec.command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -20,11 +20,9 @@ from tensorkiln.ir.program import Program
 from tensorkiln.model.loading import load
 from tensorkiln.model.model import Model
 
-_HARMLESS_KEYWORDS = {"disabled_optimizers", "enable_fallback"}
-
 
 class InferenceSession:
-    """Any number of threads may run it at once."""
+    """Any number of threads may run it at once. Its own names are mangled, since clients' subclasses add theirs."""
 
     @translating
     def __init__(
@@ -39,37 +37,43 @@ class InferenceSession:
             raise TypeError(f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
         if not isinstance(sess_options, SessionOptions | None):
             raise TypeError(f"sess_options must be this module's SessionOptions, not {type(sess_options)}")
-        options = self._options = sess_options or SessionOptions()
-        if refused := [name for name, setting in keywords.items() if setting and name not in _HARMLESS_KEYWORDS]:
-            raise Unsupported(f"{refused[0]}= is not supported, and ignoring it could change results")
+        options = sess_options or SessionOptions()
+        if keywords.get("read_config_from_model"):  # ONNX Runtime ignores the keywords that it does not know
+            raise Unsupported("read_config_from_model= is not supported, and ignoring it could change results")
         if options.optimized_model_filepath:
             raise Unsupported("optimized_model_filepath is not supported: tensorkiln caches what it compiles instead")
         check_providers(providers, provider_options)
-        self._threads = options.intra_op_num_threads if options.intra_op_num_threads > 0 else None
-        self._source = open_source(path_or_bytes)
-        self._model_path = self._source.name if isinstance(path_or_bytes, str | os.PathLike) else None
-        """Private in ONNX Runtime too, but clients read it."""
-        self._declared = Declarations(self._source, options)
-        self._model = load(path_or_bytes, threads=self._threads, shapes=self._declared.fixed_shapes)
-        self._inputs, self._outputs = self._declared.arguments(self._model.inputs, self._model.outputs)
-        self._output_names = [argument.name for argument in self._outputs]
-        self._overridable = frozenset(argument.name for argument in self._declared.overridable)
-        self._overridden: dict[frozenset[str], Model] = {}
+        self.__threads = options.intra_op_num_threads if options.intra_op_num_threads > 0 else None
+        self.__source = open_source(path_or_bytes)
+        self.__declared = Declarations(self.__source, options)
+        self.__model = load(path_or_bytes, threads=self.__threads, shapes=self.__declared.fixed_shapes)
+        self.__inputs, self.__outputs = self.__declared.arguments(self.__model.inputs, self.__model.outputs)
+        self.__output_names = [argument.name for argument in self.__outputs]
+        self.__overridable = frozenset(argument.name for argument in self.__declared.overridable)
+        self.__overridden: dict[frozenset[str], Model] = {}
+        # These are private in ONNX Runtime too, but clients read them.
+        is_path = isinstance(path_or_bytes, str | os.PathLike)
+        self._model_path = self.__source.name if is_path else None
+        self._model_bytes = None if is_path else path_or_bytes
+        self._sess_options, self._model_meta = options, self.__declared.metadata
+        self._inputs_meta, self._outputs_meta = _copies(self.__inputs), _copies(self.__outputs)
+        self._providers = [CPU_PROVIDER]
+        self._provider_options: dict[str, dict[str, str]] = {CPU_PROVIDER: {}}
 
     def get_inputs(self) -> list[NodeArg]:
-        return _copies(self._inputs)
+        return _copies(self.__inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        return _copies(self._outputs)
+        return _copies(self.__outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return _copies(self._declared.overridable)
+        return _copies(self.__declared.overridable)
 
     def get_modelmeta(self) -> ModelMetadata:
-        return copy.deepcopy(self._declared.metadata)
+        return copy.deepcopy(self.__declared.metadata)
 
     def get_session_options(self) -> SessionOptions:
-        return self._options
+        return self._sess_options
 
     def get_providers(self) -> list[str]:
         return [CPU_PROVIDER]
@@ -89,7 +93,7 @@ class InferenceSession:
     enable_fallback = disable_fallback
 
     def end_profiling(self) -> str:
-        if self._options.enable_profiling:
+        if self._sess_options.enable_profiling:
             raise Unsupported("a session writes no profile: `tensorkiln profile MODEL --trace FILE` does")
         return ""
 
@@ -105,23 +109,23 @@ class InferenceSession:
             for name, given in input_feed.items()
             if given is not None
         }
-        model = self._model if self._overridable.isdisjoint(feeds) else self._overriding(feeds)
+        model = self.__model if self.__overridable.isdisjoint(feeds) else self.__overriding(feeds)
         cancelled = None if run_options is None else lambda: run_options.terminate
         try:
             results = model.run(feeds, cancelled=cancelled)
         except CancelledError:
             raise Fail("the run has ended, as its options have the terminate flag set") from None
         try:
-            return [results[name] for name in output_names or self._output_names]
+            return [results[name] for name in output_names or self.__output_names]
         except KeyError as error:
-            known = ", ".join(map(repr, self._output_names))
+            known = ", ".join(map(repr, self.__output_names))
             raise InvalidArgument(f"there is no output {error}: the model gives {known}") from None
 
-    def _overriding(self, feeds: Mapping[str, Any]) -> Model:
+    def __overriding(self, feeds: Mapping[str, Any]) -> Model:
         """Weights are compiled in, so each set of them that is fed has a model of its own."""
-        if (fed := self._overridable.intersection(feeds)) not in self._overridden:
-            self._overridden[fed] = Model(compile_read(_read_with, self._source, sorted(fed), threads=self._threads))
-        return self._overridden[fed]
+        if (fed := self.__overridable.intersection(feeds)) not in self.__overridden:
+            self.__overridden[fed] = Model(compile_read(_read_with, self.__source, sorted(fed), threads=self.__threads))
+        return self.__overridden[fed]
 
     def run_with_ort_values(
         self,

@@ -1,5 +1,9 @@
-"""The path by which clients reach ONNX Runtime's exceptions."""
+"""The inner paths by which clients reach ONNX Runtime's exceptions, classes and functions."""
 
-from tensorkiln.compat.onnxruntime.capi import onnxruntime_pybind11_state
+from tensorkiln.compat.onnxruntime.capi import (
+    _pybind_state,
+    onnxruntime_inference_collection,
+    onnxruntime_pybind11_state,
+)
 
-__all__ = ["onnxruntime_pybind11_state"]
+__all__ = ["_pybind_state", "onnxruntime_inference_collection", "onnxruntime_pybind11_state"]

@@ -1,0 +1,1 @@
+"""The folder that `tensorkiln exec` puts first in PYTHONPATH."""

@@ -1,0 +1,1 @@
+"""Of ONNX Runtime's tools for transformers, what clients need in order to run a model."""
