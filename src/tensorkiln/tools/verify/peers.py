@@ -68,6 +68,8 @@ for tensor in (*interpreter.get_output_details(), *interpreter.get_tensor_detail
 results = [interpreter.get_tensor(indices[name]) for name in names]
 """
 _END = """
+if "tensorkiln" in sys.modules:
+    sys.exit("under `tensorkiln exec` it is tensorkiln itself, so the comparison would show nothing")
 parts = {}
 for name, result in zip(names, results):
     if isinstance(result, list) and result and isinstance(result[0], dict):
