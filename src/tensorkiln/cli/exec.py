@@ -12,7 +12,7 @@ SETTINGS = {"allow_interspersed_args": False}
 
 def command(
     program: Annotated[str, typer.Argument(metavar="PROGRAM", help="A .py file, python, or any other command.")],
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="ARG...", help="The program's arguments.")] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="ARG", help="The program's arguments.")] = None,
 ) -> None:
     """Runs a Python program with tensorkiln in the place of onnxruntime, ai_edge_litert and tflite_runtime."""
     launch(program, arguments or [])
