@@ -161,13 +161,13 @@ def test_a_failed_allocation_is_an_error():
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize("size", ["n", "3000"])
+@pytest.mark.parametrize("size", ["n", "4000"])
 def test_one_long_operator_is_run_in_pieces_between_which_it_can_end(threads, size):
     model = tensorkiln.load(parse(f"g (float[{size}, {size}] x) => (y) {{ y = MatMul (x, x) }}"), threads=threads)
-    x, answers = np.eye(3000, k=1, dtype=np.float32), iter([False])
+    x, answers = np.eye(4000, k=1, dtype=np.float32), iter([False])
     with pytest.raises(CancelledError):
         model.run({"x": x}, cancelled=lambda: next(answers, True))
-    assert np.array_equal(model.run({"x": x})["y"], np.eye(3000, k=2))
+    assert np.array_equal(model.run({"x": x})["y"], np.eye(4000, k=2))
 
 
 def test_the_terminate_flag_ends_a_run_that_has_begun():
