@@ -17,6 +17,8 @@ ENTROPY_STATE = "random.unseeded"
 """The one state whose initial content is drawn afresh in each process."""
 LABELS_KEY = "tensorkiln.labels"
 """In the metadata: the names of the classes, one on each line."""
+HEAD_KEY = "tensorkiln.head"
+"""In the metadata: the name of a detector's head."""
 INPUTS_KEY = "tensorkiln.inputs"
 """In the metadata: a JSON object that says how each input is prepared, by its name."""
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from tensorkiln.formats.configs import MODEL_CONFIG
-from tensorkiln.ir.program import Port
+from tensorkiln.ir.program import HEAD_KEY, Port
 from tensorkiln.model.preprocessing.normalisations import PRESETS, Normalisation
 
 YOLO_STRIDES = ((8, 16, 32), (8, 16, 32, 64), (16, 32), (4, 8, 16, 32))
@@ -51,6 +51,8 @@ def possible_heads(
     outputs: Sequence[Port], size: tuple[int | str, int | str], metadata: Mapping[str, str]
 ) -> list[str]:
     """Those that a model with an input of this size may have. None for any other model."""
+    if metadata.get(HEAD_KEY) in FAMILIES:
+        return [metadata[HEAD_KEY]]
     shapes, names = [port.shape or () for port in outputs], {port.name for port in outputs}
     height, width = size
     is_fixed = isinstance(height, int) and isinstance(width, int)

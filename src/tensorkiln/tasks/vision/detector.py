@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.errors import InputError, UnsupportedError
-from tensorkiln.ir.program import Port, Program
+from tensorkiln.ir.program import HEAD_KEY, Port, Program
 from tensorkiln.ir.types import Array
 from tensorkiln.model.preprocessing.detectors import FAMILIES, possible_heads
 from tensorkiln.model.preprocessing.geometry import Placement
@@ -135,6 +135,7 @@ def _choose_head(subject: Subject, given: str | None, labels: Mapping[int, str])
     heads = possible_heads(subject.outputs, subject.layout.size, subject.metadata)
     if (
         heads[:1] == ["yolox"]
+        and HEAD_KEY not in subject.metadata
         and labels
         and (extra := int((subject.outputs[0].shape or ())[-1]) - len(labels)) in (4, 5)
     ):
