@@ -95,10 +95,7 @@ class MediaInputs:
     def record(self, path: str, wanted: PictureInput, placement: Placement) -> None:
         """How a picture was prepared."""
         self.fitted.append((wanted, placement))
-        chosen = {"resize": wanted.fitting.resize, "share": wanted.fitting.share, **asdict(wanted.normalisation)}
-        self.summaries.append(
-            {"name": wanted.name, "file": path, "size": placement.canvas, **chosen, "declared_in": wanted.origin}
-        )
+        self.summaries.append(picture_summary(path, wanted, placement))
 
 
 def _rate_among(arrays: Iterable[files.GivenArray]) -> int | None:
@@ -115,6 +112,11 @@ def _sound_port(ports: Sequence[Port], name: str | None, path: str) -> Port:
     if len(fitting) != 1:
         raise files.unnamed_input(path, ports)
     return fitting[0]
+
+
+def picture_summary(path: str, wanted: PictureInput, placement: Placement) -> Summary:
+    chosen = {"resize": wanted.fitting.resize, "share": wanted.fitting.share, **asdict(wanted.normalisation)}
+    return {"name": wanted.name, "file": path, "size": placement.canvas, **chosen, "declared_in": wanted.origin}
 
 
 def preparation_text(summary: Summary) -> str:

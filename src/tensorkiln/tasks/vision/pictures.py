@@ -26,6 +26,11 @@ def fit_picture(image: Image.Image, wanted: PictureInput) -> tuple[Array, Placem
     part = image.crop((left, top, left + columns, top + rows))
     canvas = Image.new("RGB", (width, height), (PADDING,) * 3)
     kernel = Image.Resampling.BICUBIC if fitting.is_cubic else Image.Resampling.BILINEAR
-    canvas.paste(part.resize(placement.target.size[::-1], kernel), placement.target.start[::-1])
+    size = placement.target.size[::-1]
+    if wanted.antialiases:
+        part = part.resize(size, kernel)
+    else:
+        part = part.transform(size, Image.Transform.EXTENT, (0, 0, columns, rows), kernel)
+    canvas.paste(part, placement.target.start[::-1])
     pixels = np.atleast_3d(np.asarray(canvas if wanted.layout.channels == 3 else canvas.convert("L")))
     return wanted.encode(pixels), placement

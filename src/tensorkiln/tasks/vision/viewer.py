@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ from tensorkiln.model.model import Model
 from tensorkiln.model.preprocessing.detectors import FAMILIES
 from tensorkiln.model.preprocessing.geometry import Placement
 from tensorkiln.model.preprocessing.options import Configured
-from tensorkiln.model.preprocessing.picture_input import PictureInput, picture_input
+from tensorkiln.model.preprocessing.picture_input import Layout, PictureInput, picture_input
 from tensorkiln.system.forks import new_lock
 from tensorkiln.tasks.vision.frames import Frame, are_several, frame_of
 from tensorkiln.tasks.vision.subject import MASK_INPUT, SIZES_INPUT, Subject
@@ -28,8 +28,7 @@ class Viewer:
 
     def __init__(self, subject: Subject, head: str | None) -> None:
         self._location, self._options, self._preprocessing = subject.location, subject.options, subject.preprocessing
-        wanted = picture_input(subject.program.inputs, subject.outputs, subject.preprocessing, subject.metadata, head)
-        self.wanted = replace(wanted, antialiases=not head or FAMILIES[head].antialiases or wanted.fitting.is_cubic)
+        self.wanted = wanted = wanted_by(subject, head)
         self._others = [port for port in subject.program.inputs if port.name != wanted.name]
         if unknown := [port.name for port in self._others if port.name not in (MASK_INPUT, SIZES_INPUT)]:
             raise UnsupportedError(f"the model needs {', '.join(map(repr, unknown))} beside the picture: use `load`")
@@ -74,6 +73,23 @@ def frame_feeds(frame: Frame, wanted: PictureInput, others: Iterable[Port]) -> t
         frame.pixels[None] if batch == (1,) else np.broadcast_to(frame.pixels, batch + frame.pixels.shape)
     )
     return feeds, placement
+
+
+def wanted_by(subject: Subject, head: str | None) -> PictureInput:
+    wanted = picture_input(subject.program.inputs, subject.outputs, subject.preprocessing, subject.metadata, head)
+    return replace(wanted, antialiases=not head or FAMILIES[head].antialiases or wanted.fitting.is_cubic)
+
+
+def side_inputs(ports: Sequence[Port], layout: Layout, picture: tuple[int, ...]) -> dict[str, Array]:
+    """For those of the ports that are such, beside a picture's array of this shape."""
+    count = picture[0] if layout.batch else 1
+    sides = [port for port in ports if port.name in (MASK_INPUT, SIZES_INPUT)]
+    return {port.name: side_input(port, count, canvas_of(layout, picture)) for port in sides}
+
+
+def canvas_of(layout: Layout, picture: tuple[int, ...]) -> tuple[int, int]:
+    height, width = picture[-2:] if layout.is_planar else picture[-3:-1]
+    return height, width
 
 
 def side_input(port: Port, count: int, canvas: tuple[int, int]) -> Array:
