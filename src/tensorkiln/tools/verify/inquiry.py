@@ -9,11 +9,12 @@ from typing import Any, Literal
 from tensorkiln.backends import Backend
 from tensorkiln.errors import InputError
 from tensorkiln.ir.program import Program
+from tensorkiln.tools.verify.boxes import Boxes, Judge
 from tensorkiln.tools.verify.causes import WrongKernel, WrongRewrite, wrong_kernel, wrong_rewrite
 from tensorkiln.tools.verify.divergence import Divergence, NonFinite, first_divergence, owners, run_watching
 from tensorkiln.tools.verify.measure import Arrays, Comparison, Measure, non_finite_kinds
 from tensorkiln.tools.verify.reproducer import Reproducer, cut_down
-from tensorkiln.tools.verify.trial import Engine, Trial, compiling, interpret, interpreting_after
+from tensorkiln.tools.verify.trial import Engine, Trial, compiling, compiling_once, interpret, interpreting_after
 from tensorkiln.tools.verify.witnesses import Reference, Saved, Witness
 
 
@@ -30,6 +31,7 @@ class Findings:
     outputs: list[Comparison]
     not_compared: list[str]
     non_finite: list[NonFinite] = field(default_factory=list)
+    boxes: Boxes | None = None
     divergence: Divergence | None = None
     cause: WrongRewrite | WrongKernel | Unattributed | None = None
     is_amplified: bool = False
@@ -48,24 +50,40 @@ def engine_of(backend: Backend) -> Engine:
     return compiling(backend) if backend.passes else interpret
 
 
-def investigate(trial: Trial, backend: Backend, witness: Witness | None = None) -> Findings:
-    """Without a witness, the answers are compared with the reference backend's."""
+def lasting_engine_of(backend: Backend) -> Engine:
+    """For one program, on any number of inputs."""
+    return compiling_once(backend) if backend.passes else interpret
+
+
+def investigate(
+    trial: Trial, backend: Backend, engine: Engine, witness: Witness | None = None, judge: Judge | None = None
+) -> Findings:
+    """The `engine` runs the whole model. Without a witness, its answers are compared with the reference backend's."""
     names = [name for name in trial.names if not witness or witness.knows(name)]
     if not names:
         raise InputError(f"there is nothing to compare with: the outputs are {', '.join(map(repr, trial.names))}")
     expected = witness.give(names) if witness else None
-    got = trial.run(engine_of(backend))
+    got = trial.run(engine)
     reference, non_finite = run_watching(trial)
-    outputs = trial.measure.compare_all(Saved(got).give(names), reference if expected is None else expected)
+    expected = reference if expected is None else expected
+    outputs = trial.measure.compare_all(Saved(got).give(names), expected)
     findings = Findings("same", outputs, [name for name in trial.names if name not in names], non_finite)
+    if judge and not findings.not_compared:
+        findings.boxes = judge.compare(trial, expected, got, witness or Reference(trial), engine_of(backend))
+    excused = findings.boxes.excused if findings.boxes else ()
 
-    if wrong := owners(names, outputs):
+    if wrong := [name for name in owners(names, outputs) if name not in excused]:
         findings.verdict = "different"
         miscompiled = owners(wrong, trial.measure.compare_all(got, reference))
+        if miscompiled and witness and judge and findings.boxes:
+            own = judge.compare(trial, reference, got, Reference(trial), engine_of(backend))
+            miscompiled = [name for name in miscompiled if not own or name not in own.excused]
         if miscompiled and backend.passes:
             _blame_compiler(findings, trial, backend, reference, miscompiled)
         elif witness:
             _blame_meaning(findings, trial, engine_of(backend), witness, wrong)
+    elif findings.boxes and findings.boxes.is_same is False:
+        findings.verdict = "different"
     elif kinds := {kind for array in got.values() for kind in non_finite_kinds(array)}:
         findings.verdict = "non-finite"
         if first := next((each for each in non_finite if each.kind in kinds), None):

@@ -37,6 +37,8 @@ class Measure:
     tolerance: float
     is_quantised: bool = False
     """Then integers of up to 16 bits count as quantised; other integers must be equal."""
+    is_coarse: bool = False
+    """Whether the model computes with fewer bits than float32 has."""
     grids: dict[str, tuple[float, int]] = field(default_factory=dict)
     """For float tensors that were quantised: the step, and how many steps the range has."""
 
@@ -45,13 +47,12 @@ class Measure:
         nodes = list(graph.walk())
         quantised = [node.inputs[2].dtype for node in nodes if isinstance(node.operator, Quantize)]
         types = [value.type for node in nodes for value in node.outputs]
-        if tolerance is None:
-            tolerance = FLOAT_TOLERANCE
-            if quantised or any(isinstance(type, TensorType) and is_narrow_float(type.dtype) for type in types):
-                tolerance = NARROW_TOLERANCE
-            if precision != "f32" or any(dtype.itemsize == 1 for dtype in quantised):
-                tolerance = COARSE_TOLERANCE
-        return Measure(tolerance, bool(quantised))
+        usual = FLOAT_TOLERANCE
+        if quantised or any(isinstance(type, TensorType) and is_narrow_float(type.dtype) for type in types):
+            usual = NARROW_TOLERANCE
+        if precision != "f32" or any(dtype.itemsize == 1 for dtype in quantised):
+            usual = COARSE_TOLERANCE
+        return Measure(usual if tolerance is None else tolerance, bool(quantised), usual != FLOAT_TOLERANCE)
 
     def note_grid(self, name: str, value: Value) -> None:
         while (node := value.producer) and node.operator.moves_data and len(node.inputs) == 1:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tensorkiln.errors import Error
 from tensorkiln.ir.cuts import boundary, upstream
-from tensorkiln.ir.graph import Node, Value
+from tensorkiln.ir.graph import Graph, Node, Value
 from tensorkiln.ir.program import Port
 from tensorkiln.ir.types import STRING
 from tensorkiln.tools.verify.cuts import cut
@@ -30,9 +30,7 @@ def cut_down(
     """Takes in ever more of the nodes before the outputs, until the cut `shows` the fault; at worst, all of them."""
     program, expected = whole.program, witness.give(whole.names)
     names = {value: name for name, value in program.tensors.items() if witness.knows(name)}
-    varying = set(program.graph.inputs)
-    for node in program.graph:
-        varying.update(node.outputs if varying.intersection(node.inputs) else ())
+    varying = varying_values(program.graph)
 
     def is_inseparable(node: Node) -> bool:
         """Weights stay constants, and a tensor that the witness cannot give cannot become an input."""
@@ -45,7 +43,7 @@ def cut_down(
         nodes |= upstream((value for node in nodes for value in node.inputs), is_inseparable)
         edge = boundary([node for node in program.graph if node in nodes], program.graph.outputs)
         try:
-            if depth in _DEPTHS and shows(trial := _fed(whole, nodes, edge, names, witness), expected):
+            if depth in _DEPTHS and shows(trial := fed_by(whole, nodes, edge, names, witness), expected):
                 return Reproducer(trial, expected)
         except Error:  # these nodes cannot stand alone
             continue
@@ -54,7 +52,16 @@ def cut_down(
     return Reproducer(whole, expected)
 
 
-def _fed(whole: Trial, nodes: set[Node], edge: list[Value], names: dict[Value, str], witness: Witness) -> Trial:
+def varying_values(graph: Graph) -> set[Value]:
+    """Those that depend on an input."""
+    varying = set(graph.inputs)
+    for node in graph:
+        varying.update(node.outputs if varying.intersection(node.inputs) else ())
+    return varying
+
+
+def fed_by(whole: Trial, nodes: set[Node], edge: list[Value], names: dict[Value, str], witness: Witness) -> Trial:
+    """The `nodes` alone, with the witness's tensors at their `edge`."""
     program = whole.program
     ports = dict(zip(program.graph.inputs, program.inputs, strict=True))
     inner = [value for value in edge if value not in ports]

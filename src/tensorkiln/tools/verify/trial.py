@@ -43,6 +43,21 @@ def compiling(backend: Backend) -> Engine:
     return lambda graph, arrays: backend.compile(graph).run(arrays)
 
 
+def compiling_once(backend: Backend) -> Engine:
+    """For one program. Its code is kept while the inputs keep their shapes, and break no guard."""
+    kept: dict[object, Any] = {}
+
+    def engine(graph: Graph, arrays: Sequence[Any]) -> Sequence[Any]:
+        shapes = tuple(getattr(array, "shape", None) for array in arrays)
+        executable = kept.pop(shapes, None) or backend.compile(graph)
+        kept.clear()
+        results: Sequence[Any] = executable.run(arrays)
+        kept[shapes] = executable
+        return results
+
+    return engine
+
+
 def step_through(graph: Graph, arrays: Sequence[Any], bindings: Bindings) -> Iterator[tuple[Node, Mapping[Value, Any]]]:
     """Interprets a graph. After each node, yields it with the arrays that are alive, its own among them."""
     alive: dict[Value, Any] = dict(zip(graph.inputs, arrays, strict=True))

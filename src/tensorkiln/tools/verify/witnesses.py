@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -53,11 +53,12 @@ class Saved:
 class OtherModel:
     """Inputs and outputs are matched by name, or else by position. Other tensors are matched by name."""
 
-    def __init__(self, trial: Trial, other: Program, engine: Engine) -> None:
+    def __init__(self, trial: Trial, other: Program, engines: Callable[[tuple[str, ...]], Engine]) -> None:
+        """`engines` gives the one for each choice of the other model's tensors."""
         if (inputs := _matched(trial.program.inputs, other.inputs)) is None:
             counts = f"{len(other.inputs)} inputs, and this one {len(trial.program.inputs)}"
             raise InputError(f"the other model takes {counts}")
-        self._trial, self._engine = Trial(other, {inputs[name]: fed for name, fed in trial.feeds.items()}), engine
+        self._trial, self._engines = Trial(other, {inputs[name]: fed for name, fed in trial.feeds.items()}), engines
         self._names = {name: name for name in other.tensors}
         if not self._names.keys() >= set(trial.names):
             self._names |= _matched(trial.program.outputs, other.outputs) or {}
@@ -67,7 +68,8 @@ class OtherModel:
 
     def give(self, names: Sequence[str]) -> Arrays:
         try:
-            arrays = self._trial.up_to([self._names[name] for name in names]).run(self._engine)
+            own = tuple(self._names[name] for name in names)
+            arrays = self._trial.up_to(own).run(self._engines(own))
         except InputError as error:
             raise InputError(f"in the other model: {error}") from None
         return {name + end: arrays[key] for name in names for key, end in parts_of(self._names[name], arrays).items()}
