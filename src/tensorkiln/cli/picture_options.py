@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from tensorkiln.tasks.vision.answers import Question
 
 NORMALISE_HELP = f"For a model that does not tell: {PRESETS_TEXT}."
+HeadName = Annotated[
+    str | None, typer.Option(metavar="NAME", help="How a detector's outputs are read, such as yolov8 or detr.")
+]
+LeastScore = Annotated[float, typer.Option(min=0, max=1, metavar="S", help="The least score of a box.")]
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,7 @@ class AnswerOptions:
             min=0, max=1, metavar="S", help=f"The least score of a box ({THRESHOLD}), or probability of a class (0)."
         ),
     ] = None
-    head: Annotated[
-        str | None, typer.Option(metavar="NAME", help="How a detector's outputs are read, such as yolov8 or detr.")
-    ] = None
+    head: HeadName = None
     overlap: Annotated[
         float | None,
         typer.Option(min=0, max=1, metavar="S", help="Of a class's boxes that overlap by more, the best is kept."),

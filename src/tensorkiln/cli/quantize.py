@@ -12,13 +12,14 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 import tensorkiln
 from tensorkiln.cli.options import AsJson, ModelOptions
-from tensorkiln.cli.picture_options import with_picture_options
+from tensorkiln.cli.picture_options import HeadName, LeastScore, with_picture_options
 from tensorkiln.cli.terminal import show_json, show_table
 from tensorkiln.ir.printer import printable
 from tensorkiln.model.preprocessing.options import Preprocessing
+from tensorkiln.tasks.vision import THRESHOLD
 from tensorkiln.tools.quantize.tables import layer_rows, output_rows, summary_rows
 
-UNSHARED = ("backend", "target", "precision", "trust_code")
+UNSHARED = ("backend", "target", "precision", "trust_code", "input_tensor")
 
 
 @with_picture_options
@@ -49,6 +50,8 @@ def quantize(
             help="Leave layers in floats until the relative error is at most this: with --data, 0.05. inf for none.",
         ),
     ] = None,
+    head: HeadName = None,
+    threshold: LeastScore = THRESHOLD,
     preprocessing: Preprocessing,
     report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write the report as a page too.")] = None,
     as_json: AsJson = False,
@@ -70,6 +73,8 @@ def quantize(
             scale=preprocessing.scale,
             channel_order=preprocessing.channel_order,
             resize=preprocessing.resize,
+            head=head,
+            threshold=threshold,
             report=report,
             shapes=options.shapes,
             outputs=options.output_tensor,

@@ -15,7 +15,7 @@ from tensorkiln.backends import Backend
 from tensorkiln.cli import files
 from tensorkiln.cli.bench import input_rows
 from tensorkiln.cli.options import AsJson, ModelOptions
-from tensorkiln.cli.picture_options import with_picture_options
+from tensorkiln.cli.picture_options import HeadName, LeastScore, with_picture_options
 from tensorkiln.cli.terminal import progress, show_json, show_table
 from tensorkiln.errors import Error, InputError, UnsupportedError
 from tensorkiln.formats.source import locate
@@ -68,10 +68,8 @@ def verify(
     ] = None,
     as_json: AsJson = False,
     *,
-    head: Annotated[
-        str | None, typer.Option(metavar="NAME", help="How a detector's outputs are read, such as yolov8 or detr.")
-    ] = None,
-    threshold: Annotated[float, typer.Option(min=0, max=1, metavar="S", help="The least score of a box.")] = THRESHOLD,
+    head: HeadName = None,
+    threshold: LeastScore = THRESHOLD,
     preprocessing: Preprocessing,
 ) -> None:
     """Compare a compiled model's answers with the reference backend's, and find where they part.
@@ -85,8 +83,9 @@ def verify(
 
     if options.backend == "reference" and against is None:
         raise typer.BadParameter("the reference backend needs --against", param_hint="--backend")
-    if tolerance is not None and not math.isfinite(tolerance):
-        raise typer.BadParameter("it must be finite", param_hint="--tolerance")
+    for name, number in (("--tolerance", tolerance), ("--threshold", threshold)):
+        if number is not None and not math.isfinite(number):
+            raise typer.BadParameter("it must be finite", param_hint=name)
     backend = options.choose_backend()
     cases = Cases(inputs or (), options, preprocessing, head, threshold)
     if len(cases) > 1 and Path(against or "").suffix in _SAVED_SUFFIXES:

@@ -10,6 +10,8 @@ from tensorkiln.formats.source import Location
 from tensorkiln.model.loading import saved_bytes
 from tensorkiln.model.model import Model
 from tensorkiln.model.preprocessing.options import Preprocessing
+from tensorkiln.model.reading import listed
+from tensorkiln.tasks.vision import THRESHOLD
 
 if TYPE_CHECKING:
     from tensorkiln.ops.unresolved import CustomOperator
@@ -31,6 +33,8 @@ def quantize(
     scale: float | Sequence[float] | None = None,
     channel_order: str | None = None,
     resize: str | None = None,
+    head: str | None = None,
+    threshold: float = THRESHOLD,
     report: str | os.PathLike[str] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     outputs: Sequence[str] | None = None,
@@ -55,6 +59,7 @@ def quantize(
             samples that are held out from calibration. With data it is 0.05 by default, or 0.2 for "weights4";
             `math.inf` quantises every layer.
         normalise, mean, scale, channel_order, resize: how images become inputs, as for `Preprocessing`.
+        head, threshold: as for `load_detector`. On pictures, a detector's error is that of its matched boxes.
         report: also write the report here, as an HTML page.
         progress: called with an activity, how much of it is done, and its total, which is 0 if unknown.
     """
@@ -64,10 +69,11 @@ def quantize(
         operators, source = [*source.operators, *operators], saved_bytes(source)
     mode = mode or ("dynamic" if data is None else "int8")
     calibration = calibration or ("mse" if mode == "int8" else "minmax")
-    settings = Settings(data, mode, calibration, percentile, bias_correction, block_size, max_error, threads)
+    settings = Settings(
+        data, mode, calibration, percentile, bias_correction, block_size, max_error, threads, head, threshold
+    )
     preprocessing = Preprocessing(
         normalise=normalise, resize=resize, channel_order=channel_order, mean=mean, scale=scale
     )
-    return Quantizer(settings, preprocessing, progress or (lambda *_: None)).run(
-        source, (shapes, outputs, signature, operators), output, report
-    )
+    wanted = {"shapes": shapes, "outputs": outputs, "signature": signature, "operators": listed(operators)}
+    return Quantizer(settings, preprocessing, progress or (lambda *_: None)).run(source, wanted, output, report)

@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 from tensorkiln.model.layers import Layer
 from tensorkiln.model.model import Model
-from tensorkiln.tools.quantize.measuring import Difference, accumulate, answers, compare, worst
+from tensorkiln.tools.quantize.boxes import Gauge
+from tensorkiln.tools.quantize.measuring import Tally, answers, compare
 from tensorkiln.tools.quantize.rewriting import Recipe
 from tensorkiln.tools.quantize.samples import Samples
 
@@ -15,20 +16,23 @@ _TIGHTENING = 0.9
 _MOST_TIGHTENINGS = 4
 
 
-def sensitivities(recipe: Recipe, exact: Model, switched: Model, samples: Samples) -> dict[Layer, float]:
+def sensitivities(
+    recipe: Recipe, exact: Model, switched: Model, samples: Samples, gauge: Gauge | None
+) -> dict[Layer, float]:
     """The output's error when one layer alone is quantised."""
-    differences = {layer: [Difference() for _ in exact.outputs] for layer in recipe.layers}
+    tallies = {layer: Tally(len(exact.outputs), gauge) for layer in recipe.layers}
     for name, feeds in samples.stream("Ranking the layers"):
         wanted = answers(exact, name, feeds)
-        for layer, own in differences.items():
-            accumulate(own, wanted, answers(switched, name, feeds | recipe.switches(set(recipe.layers) - {layer})))
-    return {layer: worst(own) for layer, own in differences.items()}
+        for layer, own in tallies.items():
+            own.add(feeds, wanted, answers(switched, name, feeds | recipe.switches(set(recipe.layers) - {layer})))
+    return {layer: own.error for layer, own in tallies.items()}
 
 
 def candidates(
     recipe: Recipe,
     models: tuple[Model, Model],
     samples: Samples,
+    gauge: Gauge | None,
     errors: Mapping[Layer, float],
     costs: Mapping[Layer, int],
     budget: float,
@@ -36,7 +40,7 @@ def candidates(
     """Sets to keep, for the real model to confirm: each meets a tighter budget, and the last is every layer."""
 
     def error_keeping(kept: Collection[Layer]) -> float:
-        return worst(compare(*models, samples, f"Trying {len(kept)} layers in floats", recipe.switches(kept)))
+        return compare(*models, samples, f"Trying {len(kept)} layers in floats", gauge, recipe.switches(kept)).error
 
     for attempt in range(_MOST_TIGHTENINGS):
         yield _fewest(errors, costs, error_keeping, budget * _TIGHTENING**attempt)

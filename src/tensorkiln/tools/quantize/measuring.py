@@ -15,6 +15,7 @@ from tensorkiln.backends.profiling import Peaks, Profiler
 from tensorkiln.errors import InputError
 from tensorkiln.ir.types import FLOAT64, Array, is_float
 from tensorkiln.model.model import Model
+from tensorkiln.tools.quantize.boxes import BoxDifference, Gauge
 from tensorkiln.tools.quantize.samples import Feeds, Samples
 
 _TIMING_SECONDS = 0.5
@@ -78,11 +79,6 @@ def _flattened(output: Any) -> Array:
     return np.concatenate([_flattened(item) for item in items]) if items else np.empty((0, 1))
 
 
-def accumulate(differences: Sequence[Difference], exact: Sequence[Any], rough: Sequence[Any]) -> None:
-    for difference, wanted, got in zip(differences, exact, rough, strict=True):
-        difference.add(wanted, got)
-
-
 def worst(differences: Sequence[Difference]) -> float:
     """Of the outputs of floats. For a model that has none, the share of an output's elements that changed."""
     errors = [each.error for each in differences if each.error is not None]
@@ -95,14 +91,33 @@ def has_signal(differences: Sequence[Difference]) -> bool:
     return any(each.squared_norm for each in floats) if floats else any(each.choices for each in differences)
 
 
+class Tally:
+    """Of a model's outputs, over all the samples. With a `gauge`, boxes stand for the outputs that give them."""
+
+    def __init__(self, count: int, gauge: Gauge | None) -> None:
+        self.differences, self.boxes = [Difference() for _ in range(count)], gauge and BoxDifference(gauge)
+
+    def add(self, feeds: Feeds, exact: Sequence[Any], rough: Sequence[Any]) -> None:
+        for difference, wanted, got in zip(self.differences, exact, rough, strict=True):
+            difference.add(wanted, got)
+        if self.boxes:
+            self.boxes.add(feeds, exact, rough)
+
+    @property
+    def error(self) -> float:
+        if not self.boxes:
+            return worst(self.differences)
+        return max(self.boxes.error, worst([self.differences[at] for at in self.boxes.gauge.unread]))
+
+
 def compare(
-    exact: Model, rough: Model, samples: Samples, activity: str, extra: Feeds | None = None
-) -> list[Difference]:
-    differences = [Difference() for _ in rough.outputs]
+    exact: Model, rough: Model, samples: Samples, activity: str, gauge: Gauge | None = None, extra: Feeds | None = None
+) -> Tally:
+    tally = Tally(len(rough.outputs), gauge)
     for name, feeds in samples.stream(activity):
-        wanted = answers(exact, name, feeds)[: len(differences)]
-        accumulate(differences, wanted, answers(rough, name, feeds | (extra or {})))
-    return differences
+        wanted = answers(exact, name, feeds)[: len(rough.outputs)]
+        tally.add(feeds, wanted, answers(rough, name, feeds | (extra or {})))
+    return tally
 
 
 def milliseconds(models: Sequence[Model], feeds: Feeds) -> list[float]:

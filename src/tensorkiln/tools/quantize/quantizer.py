@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,24 +17,23 @@ from tensorkiln.errors import Error, InputError, ModelError, UnsupportedError
 from tensorkiln.formats.source import Location, Source, locate
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.program import Program
-from tensorkiln.ir.types import Array, is_float
+from tensorkiln.ir.types import Array
 from tensorkiln.model.layers import Layer, exposing, find_layers, form_of, quantized_node
 from tensorkiln.model.loading import choose_backend
 from tensorkiln.model.model import Model
-from tensorkiln.model.preprocessing.frames import computed_outputs
-from tensorkiln.model.preprocessing.metadata import recorded
 from tensorkiln.model.preprocessing.options import Preprocessing
-from tensorkiln.model.preprocessing.picture_input import picture_input
 from tensorkiln.model.reading import read_program
 from tensorkiln.model.saving import checked_destination, write_model
 from tensorkiln.model.variants import Variants
 from tensorkiln.system.atomic import creating, drafting
 from tensorkiln.tools.quantize import budget, measuring
+from tensorkiln.tools.quantize.boxes import Gauge
 from tensorkiln.tools.quantize.calibration import METHODS, Calibration, calibrate
-from tensorkiln.tools.quantize.measuring import Difference, answers, compare, has_signal, worst
+from tensorkiln.tools.quantize.measuring import Tally, answers, compare, has_signal
 from tensorkiln.tools.quantize.page import render_page
 from tensorkiln.tools.quantize.rewriting import ACTIVATION_TYPES, MODES, Recipe
-from tensorkiln.tools.quantize.samples import Progress, Samples, is_picture, list_samples
+from tensorkiln.tools.quantize.samples import Feeds, Progress, Samples, list_samples
+from tensorkiln.tools.quantize.sight import Sight
 
 FileName = str | os.PathLike[str]
 
@@ -53,6 +53,8 @@ class Settings:
     block_size: int
     max_error: float | None
     threads: int | None
+    head: str | None
+    threshold: float
 
     @property
     def budget(self) -> float | None:
@@ -77,6 +79,8 @@ class Settings:
             raise UnsupportedError(f"block_size={self.block_size!r}: it must be an integer of at least 2")
         if self.max_error is not None and not self.max_error > 0:
             raise UnsupportedError(f"max_error={self.max_error!r}: it must be a positive number, such as 0.02")
+        if not 0 < self.threshold <= 1:
+            raise UnsupportedError(f"threshold={self.threshold!r}: it must be above 0 and at most 1")
         if self.data is None and (self.mode in ACTIVATION_TYPES or self.max_error not in (None, np.inf)):
             needy = f"mode={self.mode!r}" if self.mode in ACTIVATION_TYPES else "max_error"
             raise InputError(f"{needy} needs data: a folder of samples")
@@ -88,7 +92,7 @@ class _Outcome:
     program: Program
     results: Sequence[Value]
     model: Model
-    differences: Sequence[Difference]
+    tally: Tally
 
 
 class Quantizer:
@@ -97,9 +101,11 @@ class Quantizer:
         self._settings, self._preprocessing, self._progress = settings, preprocessing, progress
         self._backend = choose_backend("cpu", settings.threads, "f32", None)
 
-    def run(self, location: Location, wanted: Sequence[Any], output: FileName, page: FileName | None) -> dict[str, Any]:
+    def run(
+        self, location: Location, wanted: Mapping[str, Any], output: FileName, page: FileName | None
+    ) -> dict[str, Any]:
         source = Source(location)
-        program = read_program(source, *wanted)
+        program = read_program(source, **wanted)
         own = [locate(source.name)] if isinstance(location, str | os.PathLike) else []
         own += [path.parent / name for path in own for name in source.names_beside]
         destinations = [checked_destination(output, own, (".kiln",))]
@@ -111,7 +117,12 @@ class Quantizer:
             )
         if not (layers := find_layers(program)):
             raise UnsupportedError(f"{source.name} has no convolution, product or table with weights in its main graph")
-        quantized, measured = self._quantize(program, layers)
+        paths = [] if self._settings.data is None else list_samples(self._settings.data)
+        sight = Sight.of(location, wanted, program, self._preprocessing, self._settings.head, paths)
+        quantized, measured = self._quantize(
+            program, layers, Samples(program.inputs, paths, sight.pictures, self._progress), sight
+        )
+        quantized = replace(quantized, metadata=program.all_metadata() | sight.record())
         before = len(source.data) + sum(len(source.beside(name)) for name in list(source.names_beside))
         self._progress(f"Writing {os.fsdecode(output)}", 0, 0)
         with ExitStack() as stack:
@@ -131,15 +142,9 @@ class Quantizer:
         self._progress(f"Compiling {what}", 0, 0)
         return Model(Variants(lambda: program, profiler or self._backend))
 
-    def _samples(self, program: Program) -> tuple[Samples, Samples]:
+    def _split(self, samples: Samples) -> tuple[Samples, Samples]:
         """(those to calibrate on, those to measure on)."""
         data = self._settings.data
-        paths = [] if data is None else list_samples(data)
-        pictures = None
-        if len(program.inputs) == 1 and any(map(is_picture, paths)):
-            outputs = computed_outputs(program)
-            pictures = picture_input(program.inputs, outputs, self._preprocessing, program.all_metadata())
-        samples = Samples(program.inputs, paths, pictures, self._progress)
         if data is None:
             return samples, samples
         distinct, telling = samples.screened()
@@ -154,9 +159,11 @@ class Quantizer:
         held_out = telling.spread(min(max(len(telling) // _HELD_OUT_ONE_IN, 1), _MOST_MEASURED))
         return distinct.without(held_out), held_out
 
-    def _quantize(self, program: Program, layers: Sequence[Layer]) -> tuple[Program, dict[str, Any]]:
+    def _quantize(
+        self, program: Program, layers: Sequence[Layer], samples: Samples, sight: Sight
+    ) -> tuple[Program, dict[str, Any]]:
         settings = self._settings
-        training, testing = self._samples(program)
+        training, testing = self._split(samples)
         is_static = settings.mode in ACTIVATION_TYPES
         calibrated = [layer for layer in layers if is_static and layer.form.kind != "stored"]
         inputs = dict.fromkeys(x for layer in calibrated for x in (layer.source, layer.node.inputs[0]))
@@ -168,6 +175,10 @@ class Quantizer:
             for name, feeds in samples.stream(activity):
                 yield name, dict(zip(watched, answers(observer, name, feeds), strict=True))
 
+        def run_exactly(samples: Samples) -> Iterator[tuple[Feeds, list[Any]]]:
+            return ((feeds, answers(exact, name, feeds)) for name, feeds in samples.stream("Looking for boxes"))
+
+        gauge = sight.gauge(run_exactly(testing), settings.threshold)
         _, tensors = next(observe("Counting the arithmetic", testing))
         costs = {layer: layer.multiply_adds(tensors[layer.node.output].size) for layer in layers}
         del tensors
@@ -180,40 +191,46 @@ class Quantizer:
         recipe = Recipe(program, layers, settings.mode, settings.block_size, calibration)
         # Nothing shows what range such a layer needs, nor what a wrong one would cost.
         unseen = {layer for layer in calibrated if not any(calibration.ranges[layer.source])}
-        outcome = plain = self._attempt(recipe, unseen, exact, testing)
-        if settings.data is not None and (len(unseen) == len(layers) or not has_signal(plain.differences)):
+        outcome = plain = self._attempt(recipe, unseen, exact, testing, gauge)
+        if settings.data is not None and (len(unseen) == len(layers) or not has_signal(plain.tally.differences)):
             silent = "the layers' inputs, or the outputs, are all zeros, NaNs or empty"
             raise InputError(f"the samples in {os.fsdecode(settings.data)} can measure nothing: for them, {silent}")
         errors: dict[Layer, float] = {}
-        if (most := settings.budget) and worst(plain.differences) > most:
+        if (most := settings.budget) and plain.tally.error > most:
             switched = self._compile(recipe.build(switched=True)[0], "a model with a switch for each layer")
-            errors = budget.sensitivities(recipe, exact, switched, training.spread(_MOST_RANKED))
-            for chosen in budget.candidates(recipe, (exact, switched), testing, errors, costs, most):
+            telling = training
+            if gauge:
+                some = training.spread(_MOST_MEASURED)
+                counts = (len(gauge.boxes(*each)) for each in run_exactly(some))
+                telling = replace(some, paths=list(itertools.compress(some.paths, counts)) or testing.paths)
+            errors = budget.sensitivities(recipe, exact, switched, telling.spread(_MOST_RANKED), gauge)
+            for chosen in budget.candidates(recipe, (exact, switched), testing, gauge, errors, costs, most):
                 if len(kept := chosen | unseen) == len(layers):
                     reason = f"max_error={most} holds only with every layer left in floats"
                     advice = "give a larger --max-error, another --mode, or more samples"
-                    raise Error(f"{reason}. With none, the error is {worst(plain.differences):.2%}: {advice}")
-                outcome = outcome if kept == outcome.kept else self._attempt(recipe, kept, exact, testing)
-                if worst(outcome.differences) <= most:
+                    raise Error(f"{reason}. With none, the error is {plain.tally.error:.2%}: {advice}")
+                outcome = outcome if kept == outcome.kept else self._attempt(recipe, kept, exact, testing, gauge)
+                if outcome.tally.error <= most:
                     break
 
         profiler = self._backend.profiler()
         traced = self._compile(exposing(outcome.program, outcome.results), "the result with its layers", profiler)
-        inner = compare(observer, traced, testing.spread(_MOST_TRACED), "Comparing the layers")
+        inner = compare(observer, traced, testing.spread(_MOST_TRACED), "Comparing the layers").differences
         self._progress("Timing", 0, 0)
         before, after = measuring.milliseconds((exact, outcome.model), testing.first())
         on = "made-up" if settings.data is None else "given" if not is_static else "calibration"
         on = "held-out" if testing.paths and testing.paths[0] not in training.paths else on
-        return _remembering(outcome.program, testing), {
+        return outcome.program, {
             "mode": settings.mode,
             "calibration": {"method": settings.calibration, "samples": len(training)} if is_static else None,
             "measured_on": {"kind": on, "samples": len(testing)},
             "max_error": settings.budget,
-            "error": worst(outcome.differences),
-            "plain_error": worst(plain.differences),
+            "error": outcome.tally.error,
+            "plain_error": plain.tally.error,
+            "boxes": outcome.tally.boxes and outcome.tally.boxes.report(),
             "outputs": [
                 {"name": port.name, "error": each.error, "top1_agreement": each.agreement}
-                for port, each in zip(program.outputs, outcome.differences, strict=True)
+                for port, each in zip(program.outputs, outcome.tally.differences, strict=True)
             ],
             "milliseconds": {"before": before, "after": after},
             "integer_share": measuring.integer_share(traced, profiler, testing.first()),
@@ -228,21 +245,16 @@ class Quantizer:
                 }
                 for layer, difference in zip(layers, inner, strict=True)
             ],
-            "warnings": _warnings(program, before, after, len(unseen), is_unchecked=on == "calibration" and bool(most)),
+            "warnings": sight.warnings
+            + _warnings(program, before, after, len(unseen), is_unchecked=on == "calibration" and bool(most)),
         }
 
-    def _attempt(self, recipe: Recipe, kept: set[Layer], exact: Model, samples: Samples) -> _Outcome:
+    def _attempt(
+        self, recipe: Recipe, kept: set[Layer], exact: Model, samples: Samples, gauge: Gauge | None
+    ) -> _Outcome:
         program, results = recipe.build(kept)
         model = self._compile(program, "the quantised model")
-        return _Outcome(kept, program, results, model, compare(exact, model, samples, "Comparing the outputs"))
-
-
-def _remembering(program: Program, samples: Samples) -> Program:
-    """The result suits pictures that are prepared as the samples were, so it says how that is."""
-    if not (pictures := samples.pictures) or not is_float(pictures.dtype):
-        return program
-    said = recorded(pictures.name, pictures.normalisation, pictures.fitting)
-    return replace(program, metadata={**program.metadata, **said})
+        return _Outcome(kept, program, results, model, compare(exact, model, samples, "Comparing the outputs", gauge))
 
 
 def _warnings(program: Program, before: float, after: float, unseen: int, *, is_unchecked: bool) -> list[str]:

@@ -19,6 +19,7 @@ from tensorkiln.model.feeds import accept_feeds
 from tensorkiln.model.preprocessing.picture_input import PictureInput
 from tensorkiln.tasks.vision.decoding import PICTURE_SUFFIXES, decode_picture
 from tensorkiln.tasks.vision.pictures import read_picture
+from tensorkiln.tasks.vision.viewer import side_inputs
 
 Feeds = dict[str, Any]
 Progress = Callable[[str, int, int], None]
@@ -99,6 +100,9 @@ class Samples:
                     content = content["arr_0"]
         elif self.pictures:
             content = read_picture(path, self.pictures)
+            feeds = {self.pictures.name: content, **side_inputs(self.ports, self.pictures.layout, content.shape)}
+            if len(feeds) == len(names):
+                return feeds
         if len(names) != 1:
             raise InputError(f"it is one array, but the model takes {', '.join(map(repr, names))}: use .npz files")
         return {names[0]: content}

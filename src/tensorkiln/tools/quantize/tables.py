@@ -23,6 +23,13 @@ def summary_rows(report: Report) -> list[Row]:
         mode += f", {calibration['method']} calibration on {calibration['samples']} samples"
     error += f" on {measured['samples']} {measured['kind']} sample" + "s" * (measured["samples"] > 1)
     rows: list[Row] = [("written", report["output"]), ("mode", mode), ("error", error)]
+    if boxes := report["boxes"]:
+        rows[-1] = "error", f"{error}, by matched boxes"
+        counts = ", ".join(f"{boxes[kind]} {kind}" for kind in ("matched", "marginal", "lost", "added"))
+        rows.append(("boxes", f"as {boxes['head']}, of scores from {boxes['threshold']:g}: {counts}"))
+        if boxes["matched"]:
+            means = f"an overlap of {boxes['overlap']:.1%}, and scores {boxes['score_change']:.3f} apart"
+            rows.append(("matched boxes", f"on average {means}"))
     if report["max_error"] is not None:
         kept = sum(layer["precision"] == "float" for layer in report["layers"])
         outcome = f"{kept} of {len(report['layers'])} layers in floats; {percent(report['plain_error'])} with none"
