@@ -19,7 +19,7 @@ from tensorkiln.model.preprocessing.options import Preprocessing
 from tensorkiln.tasks.vision import THRESHOLD
 from tensorkiln.tools.quantize.tables import layer_rows, output_rows, summary_rows
 
-UNSHARED = ("backend", "target", "precision", "trust_code", "input_tensor")
+UNSHARED = ("backend", "target", "precision", "trust_code")
 
 
 @with_picture_options
@@ -77,6 +77,7 @@ def quantize(
             threshold=threshold,
             report=report,
             shapes=options.shapes,
+            inputs=options.input_tensor or None,
             outputs=options.output_tensor,
             signature=options.signature,
             operators=options.custom_operators,

@@ -37,6 +37,7 @@ def quantize(
     threshold: float = THRESHOLD,
     report: str | os.PathLike[str] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    inputs: Sequence[str] | Mapping[str, Any] | None = None,
     outputs: Sequence[str] | None = None,
     signature: str | None = None,
     operators: Iterable[CustomOperator] = (),
@@ -46,8 +47,8 @@ def quantize(
     """Writes a quantised model as a .kiln file, and returns a report of its error, size and speed.
 
     Args:
-        source: a float model, loaded or as for `load`, and likewise `shapes`, `outputs`, `signature`, `operators`
-            and `threads`.
+        source: a float model, loaded or as for `load`, and likewise `shapes`, `inputs`, `outputs`, `signature`,
+            `operators` and `threads`.
         data: a folder of .npz, .npy or image files, one sample in each.
         mode: "int8" (the default with data) or "int16", which need data; "dynamic" (the default without),
             "weights8", "weights4" or "float16".
@@ -76,4 +77,6 @@ def quantize(
         normalise=normalise, resize=resize, channel_order=channel_order, mean=mean, scale=scale
     )
     wanted = {"shapes": shapes, "outputs": outputs, "signature": signature, "operators": listed(operators)}
-    return Quantizer(settings, preprocessing, progress or (lambda *_: None)).run(source, wanted, output, report)
+    return Quantizer(settings, preprocessing, progress or (lambda *_: None)).run(
+        source, wanted | {"inputs": inputs}, output, report
+    )
