@@ -1,6 +1,8 @@
 """Builds small ONNX models, and compares tensorkiln's answers with ONNX Runtime's or with given ones."""
 
+import tempfile
 import zlib
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -71,3 +73,18 @@ def assert_gives(model, feeds, expected, tolerance=1e-5):
 
 def assert_like_onnxruntime(model, feeds, tolerance=1e-5):
     assert_gives(model, feeds, run_onnxruntime(model, feeds), tolerance)
+
+
+def assert_saved_gives(model, feeds, expected, tolerance=1e-5, *, compiled=False):
+    """Through a .kiln file, and on the reference backend unless it is `compiled`."""
+    backend = "cpu" if compiled else "reference"
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        tensorkiln.load(model, backend="reference").save(path := Path(folder, "model.kiln"))
+        loaded = tensorkiln.load(path, backend=backend, cache=False)
+        for got, want in zip(loaded.run(feeds).values(), expected, strict=True):
+            assert_same(got, want, tolerance)
+    return loaded
+
+
+def assert_saved_like_onnxruntime(model, feeds, tolerance=1e-5, **options):
+    return assert_saved_gives(model, feeds, run_onnxruntime(model, feeds), tolerance, **options)

@@ -69,6 +69,21 @@ def softplus(x: Value) -> Value:
 
 
 @rounds_once
+def parametric_softplus(x: Value, alpha: float, beta: float) -> Value:
+    return softplus(x * beta) * alpha
+
+
+@rounds_once
+def scaled_tanh(x: Value, alpha: float, beta: float) -> Value:
+    return builder.tanh(x * beta) * alpha
+
+
+@rounds_once
+def affine(x: Value, alpha: float, beta: float) -> Value:
+    return x * alpha + beta
+
+
+@rounds_once
 def softsign(x: Value) -> Value:
     return x / (builder.absolute(x) + 1)
 

@@ -105,6 +105,13 @@ def gather_tuples(x: Value, tuples: Value, batch_axes: int = 0) -> Value:
     return builder.gather(x, [*coordinates(batch, tuples.rank - 1), *positions])
 
 
+def unfold(x: Value, axis: int, size: int, step: int) -> Value:
+    """The windows along an axis, whose elements lie along a new last one."""
+    axis = builder.axis_of(x, axis)
+    start, inner = coordinates(((x.shape[axis] - size) // step + 1, size), 2)
+    return builder.move_axis(builder.gather(x, start * step + inner, axis), axis + 1, -1)
+
+
 def scatter(x: Value, positions: Sequence[Value], updates: Value, combine: Combine = "replace") -> Value:
     """`positions` broadcast together and index the leading axes. A mean counts the element of `x` too."""
     if combine == "mean":

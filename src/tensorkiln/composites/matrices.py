@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorkiln import builder
 from tensorkiln.builder.loops import Step
-from tensorkiln.composites.indexing import coordinates, require_all, scatter
+from tensorkiln.composites.indexing import coordinates, diagonal_numbers, require_all, scatter
 from tensorkiln.composites.selection import true_positions
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import symbols
@@ -14,14 +14,20 @@ from tensorkiln.ir.types import INT64
 from tensorkiln.ops.reduction import ArgExtreme
 
 
-def determinant(x: Value) -> Value:
-    """Of the last two axes, by Gaussian elimination with partial pivoting."""
+def _square_matrices(x: Value) -> Value:
+    """The last two axes, as [count, order, order]."""
     if x.rank < 2:
         raise ModelError(f"{x.type} holds no matrices")
     order = builder.active().equal(x.shape[-2], x.shape[-1], "the sides of a square matrix")
-    if order == 0:
-        return builder.full(x.shape[:-2], 1, x.dtype)
-    count = symbols.product(x.shape[:-2])
+    return builder.reshape(builder.widened(x), (symbols.product(x.shape[:-2]), order, order))
+
+
+def _eliminated(x: Value) -> list[Value]:
+    """Gauss-Jordan elimination with partial pivoting makes the leading squares diagonal.
+
+    Gives the matrices, the squares' determinants, and the diagonals as [order, count, 1].
+    """
+    count, order, _ = x.shape
     matrix, row = coordinates((count, order), 2)
 
     def eliminate(index: Size, carried: list[Value]) -> Step:
@@ -32,13 +38,29 @@ def determinant(x: Value) -> Value:
         matrices = builder.gather(matrices, [matrix, exchange])
         column = builder.pick(matrices, 2, index)
         pivot = builder.narrow(column, 1, index, 1)
-        factors = builder.where((row > index) & ~builder.equal(pivot, 0), column / pivot, 0)
+        factors = builder.where(builder.equal(row, index) | builder.equal(pivot, 0), 0, column / pivot)
         reduced = matrices - builder.unsqueeze(factors, 2) * builder.narrow(matrices, 1, index, 1)
-        return None, [reduced, product * builder.where(builder.equal(best, index), pivot, -pivot)], []
+        return None, [reduced, product * builder.where(builder.equal(best, index), pivot, -pivot)], [pivot]
 
-    wide = builder.reshape(builder.widened(x), (count, order, order))
-    _, product = builder.loop(order, [wide, builder.full((count, 1), 1, wide.dtype)], eliminate)
-    return builder.narrowed(builder.reshape(product, x.shape[:-2]), x.dtype)
+    start = [x, builder.full((count, 1), 1, x.dtype)]
+    if order == 0:
+        return [*start, builder.full((0, count, 1), 1, x.dtype)]
+    return builder.loop(order, start, eliminate)
+
+
+def determinant(x: Value) -> Value:
+    """Of the last two axes."""
+    return builder.narrowed(builder.reshape(_eliminated(_square_matrices(x))[1], x.shape[:-2]), x.dtype)
+
+
+def inverse(x: Value) -> Value:
+    """Of the last two axes. A singular matrix gives infinities or NaN."""
+    matrices = _square_matrices(x)
+    order = matrices.shape[1]
+    identity = builder.cast(builder.equal(diagonal_numbers(order, order), 0), matrices.dtype)
+    reduced, _, pivots = _eliminated(builder.concat([matrices, builder.expand(identity, matrices.shape)], 2))
+    result = builder.narrow(reduced, 2, order, order) / builder.transpose(pivots, (1, 0, 2))
+    return builder.narrowed(builder.reshape(result, x.shape), x.dtype)
 
 
 def grouped_matmul(x: Value, weights: Value, groups: Value, bias: Value | None = None) -> Value:

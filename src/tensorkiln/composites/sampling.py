@@ -109,6 +109,21 @@ def grid_sample(x: Value, grid: Value, mode: Interpolation, padding: Padding, *,
     return channels_first(narrowed(sample(data, coordinates, mode, outside[padding]), x.dtype))
 
 
+def crop_and_resize(x: Value, images: Value, boxes: Value, shape: Shape, mode: Interpolation, outside: float) -> Value:
+    """Channels are last. A box is its first corner and then its last, with 0 and 1 at the outermost pixels' centres."""
+    axes, is_inside = [[Tap(along(images, 0, 3))]], []
+    for axis, count in enumerate(shape):
+        first, last = (along(pick(boxes, 1, at), 0, 3) for at in (axis, axis + 2))
+        reach, steps = x.shape[axis + 1] - 1, along(cast(iota(count), boxes.dtype), axis + 1, 3)
+        if active().decide(symbols.less(1, count), likely=True):
+            points = first * reach + steps * ((last - first) * reach / (count - 1))
+        else:
+            points = (first + last) * 0.5 * reach + steps
+        is_inside.append((points >= 0) & (points <= reach))
+        axes.append(taps_around(floor(points + 0.5) if mode == "nearest" else points, reach + 1, mode, "edge"))
+    return where(unsqueeze(is_inside[0] & is_inside[1], -1), blend(x, axes), outside)
+
+
 def affine_grid(theta: Value, size: Shape, *, align_corners: bool, lone_pixel: int) -> Value:
     """For a channels-first image of that size. With aligned corners, an axis of one pixel has it at `lone_pixel`."""
     batch, _, *spatial = size

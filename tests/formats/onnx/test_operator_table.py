@@ -19,14 +19,16 @@ def test_page_is_current():
     assert GENERATOR["PAGE"].read_text("utf-8") == GENERATOR["page"](), "run scripts/document_operators.py"
 
 
-@pytest.mark.parametrize(("domain", "oldest"), [("", 7), ("ai.onnx.ml", 1)])
-def test_every_attribute_of_every_version_is_taken(domain, oldest):
+@pytest.mark.parametrize("domain", ["", "ai.onnx.ml"])
+def test_every_attribute_of_every_version_is_taken(domain):
     names = {schema.name for schema in onnx.defs.get_all_schemas_with_history() if schema.domain == domain}
-    for opset in range(oldest, NEWEST_OPSETS[domain] + 1):
+    for opset in range(1, NEWEST_OPSETS[domain] + 1):
         for name in (name for name in names if onnx.defs.has(name, opset, domain)):
             importer = find_importer(domain, name, opset)
             assert importer, (name, opset)
             for key, attribute in onnx.defs.get_schema(name, opset, domain).attributes.items():
+                if key in ("consumed_inputs", "output_sequence"):
+                    continue
                 assert key in importer.signature.parameters, (name, opset, key)
                 if attribute.type.name in EXAMPLES:
                     assert importer.fits(key, EXAMPLES[attribute.type.name]), (name, opset, key)

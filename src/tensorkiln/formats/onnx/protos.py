@@ -16,12 +16,24 @@ from tensorkiln.ir.program import Port
 from tensorkiln.ir.types import BOOL, STRING, Array
 from tensorkiln.system import limits
 
+_FIRST_ATTRIBUTE_TYPES = {"f": "FLOAT", "i": "INT", "s": "STRING", "t": "TENSOR", "g": "GRAPH"} | {
+    field: field.upper() for field in ("floats", "ints", "strings", "tensors", "graphs")
+}
+
 
 def text(name: str | bytes) -> str:
     """Protobuf hands over a string field that is not UTF-8 as bytes."""
     if isinstance(name, bytes):
         raise ModelError(f"the model is damaged: the name {name!r} is not UTF-8")
     return name
+
+
+def typed(attribute: onnx.AttributeProto) -> onnx.AttributeProto:
+    """In files of IR version 1, only the field that is set tells an attribute's type."""
+    for field, _ in () if attribute.type else attribute.ListFields():
+        if field.name in _FIRST_ATTRIBUTE_TYPES:
+            attribute.type = getattr(onnx.AttributeProto, _FIRST_ATTRIBUTE_TYPES[field.name])
+    return attribute
 
 
 def read_tensor(tensor: onnx.TensorProto, source: Source, raw: memoryview | None = None) -> Array:

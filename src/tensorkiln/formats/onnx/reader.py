@@ -261,6 +261,6 @@ def _read_attribute(attribute: onnx.AttributeProto, scope: _Scope, context: _Con
         return item
 
     try:
-        return plain(onnx.helper.get_attribute_value(attribute))
+        return plain(onnx.helper.get_attribute_value(protos.typed(attribute)))
     except ValueError as error:
         raise ModelError(f"the attribute {attribute.name!r} is damaged: {error}") from None

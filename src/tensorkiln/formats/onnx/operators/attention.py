@@ -7,7 +7,7 @@ from tensorkiln import builder
 from tensorkiln.composites import attention as attending
 from tensorkiln.errors import ModelError
 from tensorkiln.formats.onnx.dtypes import dtype_of
-from tensorkiln.formats.onnx.table import imports
+from tensorkiln.formats.onnx.table import MICROSOFT, imports
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Operand, Value
 from tensorkiln.ir.symbols import Size
@@ -161,6 +161,7 @@ def rotary_embedding(
 
 
 @imports("LinearAttention", since=27)
+@imports("LinearAttention", domain=MICROSOFT)
 def linear_attention(
     query: Value,
     key: Value,
@@ -175,6 +176,7 @@ def linear_attention(
     update_rule: Literal["linear", "gated", "delta", "gated_delta"] = "gated_delta",
     scale: float = 0.0,
     chunk_size: int = 64,
+    state_window: Literal[0] = 0,
     output_count: int,
 ) -> list[Value]:
     if ("gated" in update_rule, "delta" in update_rule) != (decay is not None, beta is not None):
@@ -187,7 +189,7 @@ def linear_attention(
         same(x.shape[:2], query.shape[:2], "the queries and another input")
         return attending.split_heads(builder.cast(x, FLOAT32), count)
 
-    queries = attending.repeat_heads(unpacked(query, q_num_heads), v_num_heads or q_num_heads)
+    queries = attending.repeat_heads(unpacked(query, q_num_heads), max(heads, q_num_heads))
     keys, values = attending.repeat_heads(unpacked(key, kv_num_heads), heads), unpacked(value, heads)
     shape = (query.shape[0], heads, keys.shape[3], values.shape[3])
     state = builder.full(shape, 0, FLOAT32) if past_state is None else builder.cast(past_state, FLOAT32)

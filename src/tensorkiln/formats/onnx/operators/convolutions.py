@@ -128,6 +128,20 @@ def conv_transpose(
     return builder.channels_first(windows.conv_transpose(builder.channels_last(x), weights, window, group, b))
 
 
+@imports("ConvTransposeWithDynamicPads", domain=MICROSOFT)
+def conv_transpose_with_pads(
+    x: Value,
+    w: Value,
+    given_pads: Value | None = None,
+    b: Value | None = None,
+    *,
+    sliding: Sliding,
+    output_padding: Integers = (),
+) -> Value:
+    padded = replace(sliding, pads=builder.fixed(given_pads)) if given_pads else sliding
+    return conv_transpose(x, w, b, sliding=padded, output_padding=output_padding)
+
+
 @imports("DeformConv")
 def deformable_conv(
     x: Value,
@@ -159,6 +173,7 @@ def deformable_conv(
 
 
 @imports("CausalConvWithState")
+@imports("CausalConvWithState", domain=MICROSOFT)
 def causal_conv_with_state(
     x: Value,
     weight: Value,
@@ -167,6 +182,7 @@ def causal_conv_with_state(
     *,
     activation: Literal["none", "silu", "swish"] = "none",
     dilation: int = 1,
+    ndim: Literal[1] = 1,
 ) -> list[Value]:
     batch, channels, length = x.shape
     window = read_window((length,), _taps(weight, ()), (), (dilation,), ())

@@ -6,7 +6,7 @@ from tensorkiln import builder
 from tensorkiln.composites import indexing
 from tensorkiln.errors import ModelError
 from tensorkiln.formats.onnx.dtypes import dtype_of
-from tensorkiln.formats.onnx.table import imports
+from tensorkiln.formats.onnx.table import MICROSOFT, imports
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.types import INT64, is_narrow_float
 
@@ -39,6 +39,7 @@ def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 
 @imports("GatherND")
+@imports("GatherND", domain=MICROSOFT)
 def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return indexing.gather_tuples(x, indices, batch_dims)
 
@@ -86,6 +87,7 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1, opse
 
 
 @imports("Trilu")
+@imports("Trilu", domain=MICROSOFT)
 def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     diagonals = indexing.diagonal_numbers(x.shape[builder.axis_of(x, -2)], x.shape[-1])
     edge = 0 if k is None else builder.reshape(k, ())

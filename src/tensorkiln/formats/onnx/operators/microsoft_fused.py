@@ -19,8 +19,8 @@ _FUSED_ACTIVATIONS: Mapping[str, Callable[..., Value]] = {
     "Softplus": activations.softplus,
     "Softsign": activations.softsign,
     "Elu": activations.elu,
-    "ScaledTanh": lambda x, alpha, beta: builder.tanh(x * beta) * alpha,
-    "ParametricSoftplus": lambda x, alpha, beta: activations.softplus(x * beta) * alpha,
+    "ScaledTanh": activations.scaled_tanh,
+    "ParametricSoftplus": activations.parametric_softplus,
     "Celu": lambda x, alpha=1.0: activations.celu(x, alpha),
     "LeakyRelu": lambda x, alpha=0.01: activations.leaky_relu(x, alpha),
     "ThresholdedRelu": lambda x, alpha=1.0: activations.thresholded_relu(x, alpha),
@@ -44,12 +44,28 @@ def fast_gelu(x: Value, bias: Value | None = None) -> Value:
     return builder.narrowed(activations.gelu(_total(x, bias), approximate=True), x.dtype)
 
 
+@imports("GemmFastGelu", domain=MICROSOFT)
+def gemm_fast_gelu(x: Value, weights: Value, bias: Value | None = None) -> Value:
+    return builder.narrowed(fast_gelu(builder.matmul(builder.widened(x), builder.widened(weights)), bias), x.dtype)
+
+
+@imports("BiasSplitGelu", domain=MICROSOFT)
+def bias_split_gelu(x: Value, bias: Value) -> Value:
+    linear, gate = builder.split(_total(x, bias), -1, [x.shape[-1] // 2] * 2)
+    return builder.narrowed(linear * activations.gelu(gate), x.dtype)
+
+
+@imports("BiasAdd", domain=MICROSOFT)
+def bias_add(x: Value, bias: Value, skip: Value) -> Value:
+    return builder.narrowed(_total(x, bias, skip), x.dtype)
+
+
 @imports("QuickGelu", domain=MICROSOFT)
 def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
     return activations.silu(x, alpha)
 
 
-@imports("FusedMatMul", domain=MICROSOFT)
+@imports("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
 def fused_matmul(
     a: Value,
     b: Value,
@@ -105,6 +121,47 @@ def group_norm(
     channel_axis = -1 if channels_last else 1
     result = normalization.group_norm(builder.widened(x), gamma, beta, groups, epsilon, channel_axis=channel_axis)
     return builder.narrowed(activations.silu(result) if activation else result, x.dtype)
+
+
+@imports("SkipGroupNorm", domain=MICROSOFT)
+def skip_group_norm(
+    x: Value,
+    gamma: Value,
+    beta: Value,
+    skip: Value,
+    bias: Value | None = None,
+    *,
+    groups: int,
+    activation: Literal[0, 1],
+    channels_last: Literal[1] = 1,
+    epsilon: float = 1e-5,
+) -> list[Value]:
+    total = _total(x, builder.unsqueeze(skip, (1, 2)) if skip.rank == 2 else skip, bias)
+    result = group_norm(total, gamma, beta, groups=groups, activation=activation, epsilon=epsilon)
+    return [builder.narrowed(each, x.dtype) for each in (result, total)]
+
+
+@imports("GatedRMSNorm", domain=MICROSOFT)
+def gated_rms_norm(
+    x: Value,
+    scale: Value,
+    gate: Value,
+    *,
+    activation: Literal["silu", "swish", "sigmoid"] = "silu",
+    epsilon: float = 1e-5,
+) -> Value:
+    """Each run of the scale's length is normalised alone."""
+    runs = builder.reshape(builder.widened(x), (*x.shape[:-1], x.shape[-1] // scale.shape[0], scale.shape[0]))
+    opened = (builder.sigmoid if activation == "sigmoid" else activations.silu)(builder.widened(gate))
+    return builder.narrowed(
+        builder.reshape(normalization.rms_norm(runs, scale, [-1], epsilon), x.shape) * opened, x.dtype
+    )
+
+
+@imports("LinearAttentionGate", domain=MICROSOFT)
+def linear_attention_gate(a: Value, dt_bias: Value, decay_scale: Value, b: Value | None = None) -> list[Value]:
+    decay = builder.narrowed(activations.softplus(_total(a, dt_bias)) * decay_scale, a.dtype)
+    return [decay, builder.sigmoid(b)] if b else [decay]
 
 
 def _inverse_root(square: Value, epsilon: float) -> Value:

@@ -38,7 +38,9 @@ def batch_normalization(
     """Before opset 14, asking for the statistics is what selects training."""
 
     def aligned(parameter: Value) -> Value:
-        return builder.along(parameter, 1, x.rank) if spatial else builder.reshape(parameter, (1, *x.shape[1:]))
+        if spatial or parameter.shape == x.shape[1:2]:  # MXNet writes spatial=0 for parameters of channels too
+            return builder.along(parameter, 1, x.rank)
+        return builder.reshape(parameter, (1, *x.shape[1:]))
 
     scale, bias = aligned(scale), aligned(bias)
     if not (training_mode if opset >= 14 else output_count > 1 and not is_test):

@@ -18,6 +18,7 @@ from tensorkiln.ir.symbols import Size
 from tensorkiln.ir.types import FLOAT32, FLOAT64, is_float, value_range
 
 Policy = Literal["stretch", "not_larger", "not_smaller"]
+UpsampleMode = Literal["nearest", "linear", "bilinear"]
 
 
 def _is_given(operand: Value | None) -> bool:
@@ -149,11 +150,11 @@ def _cropped(x: Value, stretches: Mapping[int, Stretch], roi: Value | None) -> d
 
 @imports("Upsample", since=7)
 @imports("Resize", since=10)
-def upsample(x: Value, scales: Value | tuple[float, ...], *, mode: Literal["nearest", "linear"] = "nearest") -> Value:
+def upsample(x: Value, scales: Value | tuple[float, ...], *, mode: UpsampleMode = "nearest") -> Value:
     """Nearest neighbours round down along an axis that grows, and up along one that shrinks."""
     factors = scales if isinstance(scales, Value) else builder.tensor(np.array(scales, FLOAT32))
-    if mode == "linear":
-        return resize_(x, None, factors, mode=mode, coordinate_transformation_mode="asymmetric")
+    if mode != "nearest":
+        return resize_(x, None, factors, mode="linear", coordinate_transformation_mode="asymmetric")
     for axis, stretch in reversed(_by_scales(x, range(x.rank), factors).items()):
         if not stretch.is_identity:
             coordinates = stretch.coordinates("asymmetric")

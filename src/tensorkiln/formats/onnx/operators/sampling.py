@@ -5,7 +5,7 @@ from typing import Literal
 from tensorkiln import builder
 from tensorkiln.composites import regions, sampling
 from tensorkiln.errors import ModelError
-from tensorkiln.formats.onnx.table import imports
+from tensorkiln.formats.onnx.table import MICROSOFT, imports
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.types import FLOAT32, INT64
 
@@ -19,6 +19,7 @@ _MODES: dict[str, sampling.Interpolation] = {
 
 
 @imports("GridSample")
+@imports("GridSample", domain=MICROSOFT)
 def grid_sample(
     x: Value,
     grid: Value,
@@ -79,3 +80,20 @@ def max_roi_pool(x: Value, rois: Value, *, pooled_shape: tuple[int, ...], spatia
     images = builder.cast(builder.pick(rois, 1, 0), INT64)
     boxes = builder.cast(builder.narrow(rois, 1, 1, 4), FLOAT32) * spatial_scale
     return builder.channels_first(regions.max_pool_regions(builder.channels_last(x), images, boxes, pooled_shape))
+
+
+@imports("CropAndResize", domain=MICROSOFT)
+def crop_and_resize(
+    x: Value,
+    rois: Value,
+    batch_indices: Value,
+    crop_size: Value,
+    *,
+    mode: Literal["bilinear", "nearest"] = "bilinear",
+    extrapolation_value: float = 0.0,
+) -> Value:
+    shape = builder.fixed(crop_size)
+    _check_regions(x, rois, 4, shape)
+    images, boxes = builder.widened(builder.channels_last(x)), builder.widened(rois)
+    result = sampling.crop_and_resize(images, batch_indices, boxes, shape, _MODES[mode], extrapolation_value)
+    return builder.channels_first(builder.narrowed(result, x.dtype))

@@ -7,11 +7,13 @@ import numpy as np
 from tensorkiln import builder
 from tensorkiln.builder import Sizes
 from tensorkiln.errors import ModelError
-from tensorkiln.formats.onnx.table import imports
+from tensorkiln.formats.onnx.table import MICROSOFT, imports
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.symbols import Size
 from tensorkiln.ir.types import FLOAT32, INT64, STRING, Array
+
+PadMode = Literal["constant", "edge", "reflect", "wrap"]
 
 
 @imports("Identity")
@@ -81,6 +83,7 @@ def squeeze(x: Value, axes: Sizes | None = None) -> Value:
 
 
 @imports("Unsqueeze")
+@imports("ExpandDims", domain=MICROSOFT)
 def unsqueeze(x: Value, axes: Sizes) -> Value:
     return builder.unsqueeze(x, axes)
 
@@ -118,7 +121,7 @@ def _reversing_ends(ends: Value, steps: Value) -> Value:
     return builder.where(is_unbounded & (steps < 0), -symbols.LARGEST_EXTENT, ends)
 
 
-@imports("Slice")
+@imports("Slice", "DynamicSlice")
 def slice_(x: Value, starts: Sizes, ends: Sizes, axes: Sizes | None = None, steps: Sizes | None = None) -> Value:
     firsts = builder.sizes(starts)
     chosen = range(len(firsts)) if axes is None else builder.axes_of(x, axes)
@@ -137,13 +140,14 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 
 @imports("Pad", since=2)
+@imports("Pad", domain=MICROSOFT)
 def pad(
     x: Value,
     pads: Sizes,
     value: Value | float | None = None,
     axes: Value | None = None,
     *,
-    mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
+    mode: PadMode = "constant",
 ) -> Value:
     chosen = range(x.rank) if axes is None else builder.axes_of(x, axes)
     widths = builder.sizes(pads)

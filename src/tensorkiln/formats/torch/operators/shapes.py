@@ -238,9 +238,7 @@ def diagonal(x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
 def unfold(x: Value, dimension: int, size: int, step: int) -> Value:
     if not x.rank:
         return builder.narrow(builder.reshape(x, (1,)), 0, 0, size)
-    axis = builder.axis_of(x, dimension)
-    start, inner = indexing.coordinates(((x.shape[axis] - size) // step + 1, size), 2)
-    return builder.move_axis(builder.gather(x, start * step + inner, axis), axis + 1, -1)
+    return indexing.unfold(x, dimension, size, step)
 
 
 def _known(order: Order) -> Sequence[int]:
