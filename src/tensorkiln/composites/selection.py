@@ -30,6 +30,13 @@ def sorting_order(x: Value) -> Value:
     return top_k(builder.cast(x, UINT8) if x.dtype == BOOL else x, x.shape[-1], largest=False)[1]
 
 
+def sort_into_groups(groups: Value, group_count: Size) -> list[Value]:
+    """The order that sorts a vector of numbers of groups, its inverse, and where each group then begins and ends."""
+    order, limits = sorting_order(groups), builder.unsqueeze(builder.iota(group_count + 1), 1)
+    below = builder.cast(builder.unsqueeze(groups, 0) < limits, INT64)
+    return [order, sorting_order(order), builder.squeeze(builder.reduce("add", below, [1]), [1])]
+
+
 def true_positions(flags: Value) -> Value:
     """Of a bool vector."""
     return builder.apply(NonZero(_count_up_to(flags.tensor.count)), flags)

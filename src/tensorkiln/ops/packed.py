@@ -65,6 +65,8 @@ class BlockMatMul(PackedMatMul):
     bits: int
     rounds_input: bool
     """The input is first rounded to bytes, in the same blocks."""
+    levels: tuple[float, ...] | None = None
+    """What codes of four bits stand for, if not for themselves. The zeros are then 0, and the input is not rounded."""
 
     def infer(self, inputs: Sequence[TensorType], require: Requirements) -> list[TensorType]:
         x, codes, scales, zeros = inputs
@@ -79,6 +81,7 @@ class BlockMatMul(PackedMatMul):
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         x, codes, scales, zeros = inputs
         levels = (codes[..., None] >> np.arange(0, 8, self.bits, dtype=UINT8)) & (2**self.bits - 1)
+        levels = np.array(self.levels, FLOAT32)[levels] if self.levels else levels
         size = codes.shape[-1] * 8 // self.bits
         weights = (levels.reshape(*scales.shape, size) - zeros[..., None]) * scales[..., None]
         return [(_rounded(x, size) if self.rounds_input else x) @ weights.reshape(len(weights), x.shape[-1]).T]
@@ -106,24 +109,27 @@ class GgmlMatMul(PackedMatMul):
 class GroupedMatMul(Operator):
     """Takes [rows, depth], a stack of the product's weights, and the row at which each matrix begins to apply.
 
-    Those rows rise from 0, and one more ends the last matrix's. A matrix with no rows is not read.
+    Those rows rise from 0, and one more ends the last matrix's. A matrix with no rows is not read. Stacks of the
+    product's other operands follow, where a stack of one serves all matrices.
     """
 
-    product: NarrowMatMul | GgmlMatMul
+    product: NarrowMatMul | BlockMatMul | GgmlMatMul
     widens_floats: ClassVar[bool] = False
 
     def infer(self, inputs: Sequence[TensorType], require: Requirements) -> list[TensorType]:
-        x, weights, bounds = inputs
-        if (x.rank, weights.rank, bounds) != (2, 3, TensorType(INT64, (weights.shape[0] + 1,))):
+        x, weights, bounds, *factors = inputs
+        is_stacked = weights.rank > 2 and all(each.shape[0] in (1, weights.shape[0]) for each in factors)
+        if not is_stacked or (x.rank, bounds) != (2, TensorType(INT64, (weights.shape[0] + 1,))):
             raise ModelError(f"{x}, {weights} and {bounds} are not rows, matrices and their bounds")
-        return self.product.infer([x, weights.with_shape(weights.shape[1:])], require)
+        return self.product.infer([x, *(each.with_shape(each.shape[1:]) for each in (weights, *factors))], require)
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
-        x, weights, bounds = inputs
+        x, weights, bounds, *factors = inputs
         result = np.zeros((len(x), weights.shape[1]), FLOAT32)
-        for matrix, (start, stop) in zip(weights, itertools.pairwise(bounds), strict=True):
+        for number, (start, stop) in enumerate(itertools.pairwise(bounds)):
             if start < stop:
-                [result[start:stop]] = self.product.evaluate([x[start:stop], matrix])
+                own = (stack[number % len(stack)] for stack in (weights, *factors))
+                [result[start:stop]] = self.product.evaluate([x[start:stop], *own])
         return [result]
 
     def multiply_adds(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Size:

@@ -8,7 +8,10 @@ from typing import Any
 from tensorkiln.formats.onnx.table import MICROSOFT
 from tensorkiln.ops.roles import Role, Weighted
 
-_QUANTIZED_WORDS = ("QuantizeLinear", "DequantizeLinear", "QLinear", "Integer", "NBits", "DynamicQuantize", "QGemm")
+_QUANTIZED_WORDS = (
+    *("QuantizeLinear", "DequantizeLinear", "DynamicQuantize"),
+    *("QLinear", "Integer", "NBits", "Bnb4", "QGemm", "QMoE"),
+)
 _SELECTING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "MaxPool", "GlobalMaxPool")
 _ROLES: dict[tuple[str, str], Role] = {
     ("", "Conv"): Weighted("convolution", 0, 1, data_axis=1, takes_bias=True),

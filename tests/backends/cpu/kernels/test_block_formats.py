@@ -8,7 +8,7 @@ from support.graphs import Case, Comparison, constant, opened, random_array
 from tensorkiln import builder
 from tensorkiln.backends.cpu.isa.target import TARGETS, can_run, runnable_targets
 from tensorkiln.ops.ggml import LAYOUTS
-from tensorkiln.ops.packed import GgmlMatMul, GroupedMatMul, NarrowMatMul
+from tensorkiln.ops.packed import BlockMatMul, GgmlMatMul, GroupedMatMul, NarrowMatMul
 
 BEST = [name for name, target in TARGETS.items() if can_run(target) and name.endswith(("vnni", "dot"))][:1]
 EACH_DOT = pytest.mark.parametrize("target", [*BEST, *(name for name in runnable_targets() if name != "avx512")])
@@ -52,3 +52,26 @@ def test_each_group_of_rows_meets_its_own_matrix(format):
     )
     [whole], [few] = comparison.check(), comparison.check(x[17:19], np.array([0, 0, 0, 1, 2]))
     np.testing.assert_array_equal(few, whole[17:19])
+
+
+@pytest.mark.parametrize("target", runnable_targets())
+def test_codes_that_stand_for_any_floats(target):
+    generator = np.random.default_rng(0)
+    product = BlockMatMul(4, rounds_input=False, levels=tuple(random_array(generator, 16).tolist()))
+    stored = (
+        random_array(generator, (19, 2, 16), np.uint8),
+        random_array(generator, (19, 2)),
+        np.zeros((1, 1), np.float32),
+    )
+    operands = opened(x := random_array(generator, (9, 64)), 0), *map(constant, stored)
+    comparison = Comparison([Case(lambda *values: builder.apply(product, *values), *operands, depth=64)], target)
+    comparison.check()
+    comparison.check(x[:1])
+
+
+def test_groups_of_rounded_rows_meet_their_own_blocks():
+    generator = np.random.default_rng(0)
+    codes, scales = random_array(generator, (3, 19, 2, 16), np.uint8), random_array(generator, (3, 19, 2))
+    operands = random_array(generator, (5, 64)), constant(codes), np.array([0, 2, 2, 5]), constant(scales)
+    product, zeros = GroupedMatMul(BlockMatMul(4, rounds_input=True)), constant(np.full((1, 1, 1), 8, np.float32))
+    Comparison([Case(lambda *values: builder.apply(product, *values), *operands, zeros, depth=64)]).check()

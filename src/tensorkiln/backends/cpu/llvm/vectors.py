@@ -198,6 +198,16 @@ class Vectors(Machine):
             )
         return self.bitcast(found, words.dtype)
 
+    def look_up_floats(self, table: Sequence[float], codes: Number) -> Number:
+        """Replaces each int32, which is below 16, by one of a table."""
+        if "avx2" not in self.target.features or self.lanes not in (8, 16):
+            return self.look_up(np.array(table, FLOAT32).view(INT32), codes).bits_as(FLOAT32)
+        if self.lanes == 16:
+            return self.intrinsic("x86.avx512.permvar.sf.512", FLOAT32, self.constants(table, FLOAT32), codes)
+        halves = (self.constants(table[start : start + 8], FLOAT32) for start in (0, 8))
+        low, high = (self.intrinsic("x86.avx2.permps", FLOAT32, half, codes) for half in halves)
+        return (codes << 28 < 0).select(high, low)
+
     def from_float16(self, bits: Number) -> Number | None:
         if self.target.architecture == "x86_64" and "f16c" not in self.target.features:
             return None

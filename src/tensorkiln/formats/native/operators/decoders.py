@@ -6,7 +6,6 @@ from tensorkiln.composites.weights.ggml import whole_blocks
 from tensorkiln.formats.native.operators.quantized import Ggml
 from tensorkiln.formats.native.table import entry
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.types import INT64
 from tensorkiln.ops.packed import GgmlMatMul, GroupedMatMul, NarrowMatMul
 
 
@@ -94,10 +93,7 @@ def top_k(x: Value, *, k: int) -> list[Value]:
 
 @entry()
 def sort_into_groups(groups: Value, *, group_count: int) -> list[Value]:
-    """The order that sorts a vector of numbers of groups, its inverse, and where each group then begins and ends."""
-    order, limits = selection.sorting_order(groups), builder.unsqueeze(builder.iota(group_count + 1), 1)
-    below = builder.cast(builder.unsqueeze(groups, 0) < limits, INT64)
-    return [order, selection.sorting_order(order), builder.squeeze(builder.reduce("add", below, [1]), [1])]
+    return selection.sort_into_groups(groups, group_count)
 
 
 @entry()

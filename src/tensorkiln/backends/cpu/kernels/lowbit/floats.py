@@ -107,7 +107,7 @@ class _FloatProduct:
         zeros = weights.factors(self.vectors, panel, weights.zeros, block)
 
         def unpack(loaded: Number, place: int) -> Iterator[Number]:
-            return weights.levels(loaded, zeros, place)
+            return weights.levels(self.vectors, loaded, zeros, place)
 
         operands = Operands(
             self.left.at(row, block * (weights.steps * weights.per_step)),
@@ -134,7 +134,7 @@ class _FloatProduct:
                 position = block * weights.steps + step
                 for place, column in enumerate(self.columns):
                     loaded = vectors.load(weights.at(panel, weights.words, position) + column)
-                    for part, level in enumerate(weights.levels(loaded, zeros, place)):
+                    for part, level in enumerate(weights.levels(vectors, loaded, zeros, place)):
                         address = decoded + (position * weights.per_step + part) * self.width + column
                         vectors.store(address, level * scales[place] if scales else level)
         return decoded

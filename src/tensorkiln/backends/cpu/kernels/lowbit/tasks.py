@@ -32,7 +32,7 @@ def rounds_input(site: Site) -> bool:
 def stored_weights(site: Site) -> list[Array]:
     """Each as a stack of matrices. Empty if the run computes any of them."""
     is_grouped = isinstance(site.operator, GroupedMatMul)
-    values = site.inputs[1:2] if is_grouped else site.inputs[1:]
+    values = [site.inputs[1], *site.inputs[3:]] if is_grouped else site.inputs[1:]
     arrays = [value.constant for value in values if value.constant is not None]
     return [array if is_grouped else array[None] for array in arrays] if len(arrays) == len(values) else []
 

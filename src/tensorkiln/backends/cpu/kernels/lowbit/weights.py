@@ -47,6 +47,8 @@ class PackedWeights:
     zeros: Plane | None = None
     zero: int = 0
     """What is taken from every code, where there are no `zeros`."""
+    table: tuple[float, ...] | None = None
+    """What the codes stand for, if not for themselves."""
 
     @property
     def per_step(self) -> int:
@@ -59,14 +61,16 @@ class PackedWeights:
         columns = range(0, self.width, vectors.lanes) if plane else ()
         return [cast(vectors.load(self.at(panel, plane, block) + at), FLOAT32) for at in columns if plane]
 
-    def levels(self, loaded: Number, zeros: Sequence[Number], place: int) -> Iterator[Number]:
+    def levels(self, vectors: Vectors, loaded: Number, zeros: Sequence[Number], place: int) -> Iterator[Number]:
         """One step's weights as floats, but for their scale."""
         if not self.scales:
             yield cast(loaded, FLOAT32)
             return
         for shift in range(0, 32, self.bits):
             code = (loaded >> shift if shift else loaded) & (2**self.bits - 1)
-            if zeros:
+            if self.table:
+                yield vectors.look_up_floats(self.table, code)
+            elif zeros:
                 yield code.to(FLOAT32) - zeros[place]
             else:
                 yield (code | int(np.float32(_WHOLE_FLOATS).view(INT32))).bits_as(FLOAT32) - (_WHOLE_FLOATS + self.zero)
@@ -82,8 +86,9 @@ def pack_weights(lowering: Lowering, product: PackedMatMul, stored: Sequence[Arr
     planes = [scales] if zero is not None else [scales, np.broadcast_to(zeros, scales.shape)]
     view, (*places, words) = _lay_out(lowering, [*map(narrowest, planes), codes], width)
     own_zeros = places[1] if zero is None else None
+    steps = codes.shape[-1] // blocks
     return PackedWeights(
-        view, width, product.bits, blocks, codes.shape[-1] // blocks, words, places[0], own_zeros, zero or 0
+        view, width, product.bits, blocks, steps, words, places[0], own_zeros, zero or 0, product.levels
     )
 
 
