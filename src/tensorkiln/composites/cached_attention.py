@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from tensorkiln import builder
 from tensorkiln.composites import attention, indexing
@@ -60,8 +61,14 @@ def attend(
     bias: Value | None = None,
     softcap: float = 0.0,
     sink: Operand | None = None,
+    norms: tuple[attention.Adjustment, attention.Adjustment] | None = None,
+    causal: bool = True,
+    shows: Literal["scores", "weights"] | None = None,
 ) -> list[Value]:
-    """The result, and the extended keys and values. Without a key and a value, the query holds all three."""
+    """The result, the extended keys and values, and what it `shows`.
+
+    Without a key and a value, the query holds all three. The `norms` of queries and keys come before the rotation.
+    """
     if (cache.keys is None) != (cache.values is None) or min(heads, key_heads) < 1:
         raise ModelError("past keys and past values come together, and there is at least one head")
     if key and value:
@@ -73,6 +80,8 @@ def attend(
     (batch, _, count, _), total = queries.shape, cache.total_length
     past, seen = _lengths(cache.last_positions, batch, count, total, cache.keys.shape[2] if cache.keys else 0)
     positions = counted_from(past, count)
+    if norms:
+        queries, keys = norms[0](queries), norms[1](keys)
     if rotation:
         queries, keys = (rotation.apply(x, positions) for x in (queries, keys))
     caches = [
@@ -88,16 +97,23 @@ def attend(
         attention.require_rank(4, bias)
         builder.active().equal(bias.shape[3], total, "the numbers of positions and of the bias's columns")
         bias = builder.widened(builder.narrow(bias, 3, 0, seen))
+    visible = columns <= (rows if causal else builder.narrow(rows, 2, count - 1, 1))
     if batch != 1:
-        bias = attention.masked(columns <= rows, bias, queries.dtype)
+        bias = attention.masked(visible, bias, queries.dtype)
     if window is not None:
         bias = attention.masked(rows - window < columns, bias, queries.dtype)
-    if softcap > 0 or sink is not None:
-        bias = attention.masked(columns <= rows, bias, queries.dtype)
-        output = _attend_softly(queries, keys, values, scale, bias, softcap, -math.inf if sink is None else sink)
-    else:
+    shown = []
+    if softcap > 0 or sink is not None or shows:
+        bias = attention.masked(visible, bias, queries.dtype)
+        steps = _attend_softly(queries, keys, values, scale, bias, softcap, -math.inf if sink is None else sink)
+        output, chosen = steps.output, steps.weights if shows == "weights" else builder.where(visible, steps.biased, 0)
+        if shows:
+            shown = [builder.narrowed(builder.pad(chosen, (0,) * 4, (0, 0, 0, total - seen)), query.dtype)]
+    elif causal:
         output = attention.attend_causally(queries, keys, values, scale, bias)
-    return [builder.narrowed(attention.merge_heads(output), query.dtype), *caches]
+    else:
+        output = attention.attend(queries, keys, values, scale, bias).output
+    return [builder.narrowed(attention.merge_heads(output), query.dtype), *caches, *shown]
 
 
 def _lengths(last_positions: Value, batch: Size, count: Size, total: Size, room: Size) -> tuple[Value | Size, Size]:
@@ -119,10 +135,11 @@ def _lengths(last_positions: Value, batch: Size, count: Size, total: Size, room:
 
 def _attend_softly(
     queries: Value, keys: Value, values: Value, scale: float | None, bias: Value, softcap: float, sink: Operand
-) -> Value:
+) -> attention.Attended:
     """The sink is the score of one more key, whose value is zero."""
     capped = (lambda scores: builder.tanh(scores / softcap) * softcap) if softcap > 0 else None
     steps = attention.attend(queries, keys, values, scale, bias, adjust_scores=capped)
     peak = builder.reduce("maximum", steps.biased, [-1])
     total = builder.reduce("add", builder.exp(steps.biased - peak), [-1])
-    return steps.output * (total / (total + builder.exp(builder.elementwise("subtract", sink, peak))))
+    share = total / (total + builder.exp(builder.elementwise("subtract", sink, peak)))
+    return replace(steps, output=steps.output * share, weights=steps.weights * share)

@@ -4,7 +4,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support.exports import Example, tools_for
-from support.onnx_models import BACKENDS, assert_like_onnxruntime, assert_same, single_node
+from support.onnx_models import (
+    BACKENDS,
+    assert_like_onnxruntime,
+    assert_same,
+    assert_saved_gives,
+    assert_saved_like_onnxruntime,
+    single_node,
+)
 from support.peers import run_onnxruntime
 
 import tensorkiln
@@ -41,7 +48,7 @@ def test_rotary_embedding(shape, positions, pairs, attributes):
     assert_like_onnxruntime(*single_node("RotaryEmbedding", *inputs, fed=2, domain=DOMAIN, **attributes))
 
 
-def grouped_attention(count, pasts, *, packed=False, extras=(), spare=0, **attributes):
+def grouped_attention(count, pasts, *, packed=False, extras=(), spare=0, outputs=3, **attributes):
     """A sequence for each of `pasts`, its length before this step."""
     batch, total = len(pasts), max(pasts) + count
     tensors = [normal(batch, count, heads * DEPTH, seed=n) for n, heads in enumerate((HEADS, GROUPS, GROUPS))]
@@ -52,7 +59,7 @@ def grouped_attention(count, pasts, *, packed=False, extras=(), spare=0, **attri
             sequence[:, past:] = 0  # what ONNX Runtime leaves there
     inputs = *tensors, *caches, np.int32(pasts) + count - 1, np.int32(total), *extras
     attributes |= {"num_heads": HEADS, "kv_num_heads": GROUPS}
-    return single_node("GroupQueryAttention", *inputs, fed=7, outputs=3, domain=DOMAIN, **attributes)
+    return single_node("GroupQueryAttention", *inputs, fed=7, outputs=outputs, domain=DOMAIN, **attributes)
 
 
 @pytest.mark.parametrize(("count", "pasts"), [(5, [0]), (1, [6]), (4, [3]), (1, [6, 2]), (3, [0, 0])])
@@ -81,10 +88,35 @@ def test_a_sliding_cache_that_has_room(count, spare):
         assert_same(ours[:, :, : 4 + count], theirs[:, :, : 4 + count])
 
 
-def test_a_sliding_cache_that_would_evict_is_refused():
-    model, feeds = grouped_attention(3, [4], spare=2, local_window_size=2, sliding_window_cache=1)
-    with pytest.raises(tensorkiln.Error, match="room for all 7 positions, not 6"):
-        tensorkiln.load(model).run(feeds)
+@pytest.mark.parametrize(("count", "pasts"), [(3, [2]), (1, [4, 2])])
+@pytest.mark.parametrize("attributes", [{"causal": 0}, {"qk_output": 1, "outputs": 4}, {"qk_output": 2, "outputs": 4}])
+def test_attention_in_both_directions_and_its_scores(count, pasts, attributes):
+    assert_saved_like_onnxruntime(*grouped_attention(count, pasts, **attributes))
+
+
+def test_norms_of_queries_and_keys_come_before_the_rotation():
+    weights, (plain, feeds) = normal(2, DEPTH), grouped_attention(3, [2], do_rotary=1, extras=angles(8))
+    normed = {}
+    for name, weight in zip(("input0", "input1"), weights, strict=True):
+        heads = feeds[name].reshape(1, 3, -1, DEPTH)
+        normed[name] = (heads / np.sqrt((heads**2).mean(-1, keepdims=True) + 0.25) * weight).reshape(1, 3, -1)
+    model, _ = grouped_attention(3, [2], do_rotary=1, qk_norm_epsilon=0.25, extras=(*angles(8), *[None] * 5, *weights))
+    assert_saved_gives(model, feeds, run_onnxruntime(plain, feeds | normed))
+
+
+@pytest.mark.parametrize(("count", "pasts", "resident"), [(1, [5], [3]), (7, [9], [4]), (1, [12, 2], [4, 3])])
+def test_a_sliding_cache_that_evicts(count, pasts, resident):
+    total = max(pasts) + count
+    extras = *angles(8), None, normal(len(pasts), HEADS, count, total)
+    options = {"local_window_size": 3, "sliding_window_cache": 1, "do_rotary": 1, "extras": extras}
+    model, feeds = grouped_attention(count, pasts, spare=5 - max(pasts), **options)
+    got = list(tensorkiln.load(model, backend=BACKENDS[count > 1]).run(feeds).values())
+    want = run_onnxruntime(model, feeds)
+    assert_same(got[0], want[0])
+    for ours, theirs in zip(got[1:], want[1:], strict=True):
+        assert ours.shape == theirs.shape
+        for row, length in enumerate(resident):
+            assert_same(ours[row, :, :length], theirs[row, :, :length])
 
 
 def test_group_query_attention_with_positions_and_a_bias():

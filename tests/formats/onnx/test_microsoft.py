@@ -4,8 +4,6 @@ import pytest
 from support.onnx_models import assert_gives, assert_like_onnxruntime, single_node
 from support.peers import run_onnxruntime
 
-import tensorkiln
-
 DOMAIN = "com.microsoft"
 
 
@@ -142,9 +140,3 @@ def test_packed_inputs_equal_separate_ones():
     expected = run_onnxruntime(*single_node("MultiHeadAttention", *separate, domain=DOMAIN, num_heads=2))
     for inputs in ([packed], [separate[0], packed[:, :, :, 1:]]):
         assert_gives(*single_node("MultiHeadAttention", *inputs, domain=DOMAIN, num_heads=2), expected)
-
-
-def test_rotary_attention_is_refused():
-    model, _ = single_node("Attention", normal(1, 2, 4), normal(4, 12), domain=DOMAIN, num_heads=1, do_rotary=1)
-    with pytest.raises(tensorkiln.UnsupportedError, match="do_rotary"):
-        tensorkiln.load(model, backend="reference")

@@ -99,14 +99,16 @@ def quantized_attention(
     past: Value | None = None,
     *,
     options: microsoft_attention.Options,
-    do_rotary: Literal[0] = 0,
+    do_rotary: Literal[0, 1] = 0,
     past_present_share_buffer: Literal[0] = 0,
     output_count: int,
 ) -> list[Value]:
     zero_point = weights_zero_point or builder.tensor(0, weights.dtype)
     data = real(x, builder.widened(x_scale), x_zero_point)
     weights = builder.dequantize(weights, builder.widened(weights_scale), zero_point)
-    results = microsoft_attention.attention(data, weights, bias, mask, past, options=options, output_count=output_count)
+    results = microsoft_attention.attention(
+        data, weights, bias, mask, past, options=options, do_rotary=do_rotary, output_count=output_count
+    )
     return [builder.narrowed(result, bias.dtype) for result in results]
 
 
