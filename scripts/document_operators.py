@@ -12,9 +12,8 @@ from tensorkiln.formats.tflite.flatbuffer import enumeration
 from tensorkiln.formats.torch import table as aten
 
 PAGE = Path(__file__).parents[1] / "docs/operators.md"
-OLDEST_OPSETS = {"": 7}
 DECODED_IN_PYTHON = {"ImageDecoder"}
-TAKEN_BY_THE_READER = {"ASSIGN_VARIABLE", "CALL_ONCE", "READ_VARIABLE", "VAR_HANDLE"}
+TAKEN_BY_THE_READER = {"ASSIGN_VARIABLE", "CALL_ONCE", "HASHTABLE", "HASHTABLE_IMPORT", "READ_VARIABLE", "VAR_HANDLE"}
 NOT_OPERATORS = {"CUSTOM", "DELEGATE", "PLACEHOLDER_FOR_GREATER_OP_CODES"}
 
 INTRODUCTION = """\
@@ -75,7 +74,7 @@ def section(domain):
     missing = sorted(standard.keys() - operators.keys())
     summary = f"{len(operators)} operator{'s' * (len(operators) > 1)}"
     if domain in NEWEST_OPSETS:
-        summary += f", in opsets {OLDEST_OPSETS.get(domain, 1)} to {NEWEST_OPSETS[domain]}"
+        summary += f", in opsets 1 to {NEWEST_OPSETS[domain]}"
     if standard:
         summary += f". Missing: {', '.join(missing) or 'none'}"
     entries = ", ".join(entry(name, versions, standard.get(name)) for name, versions in operators.items())

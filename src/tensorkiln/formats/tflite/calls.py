@@ -13,6 +13,7 @@ import numpy as np
 
 from tensorkiln import builder
 from tensorkiln.composites.activations import relu
+from tensorkiln.composites.microscaling import microscaled
 from tensorkiln.composites.weights.ggml import decode_rows
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.tflite.table import TfliteImporter
@@ -37,6 +38,14 @@ def dequantized(x: Value, quantization: Quantization) -> Value:
 def quantized(x: Value, quantization: Quantization) -> Value:
     scale, zero_point = builder.tensor(quantization.scale), builder.tensor(quantization.zero_point)
     return builder.quantize(builder.widened(x), scale, zero_point)
+
+
+def decoded(x: Value, tensor: Tensor, take: Callable[[Value], Value] = lambda rows: rows) -> Value:
+    """What `take` chooses of a tensor. One that is quantised in blocks becomes floats, and must keep its last axis."""
+    if tensor.blocks and tensor.is_packed(x.dtype):
+        return tensor.blocks.decoded(x, take)
+    format = tensor.block_format(x.dtype)
+    return decode_rows(take(x), format) if format else take(x)
 
 
 def as_hybrid_weights(weights: Value, quantization: Quantization) -> tuple[Value, Quantization]:
@@ -72,8 +81,7 @@ class Call:
 
     def _decoded(self, position: int, x: Value | None) -> Value | None:
         tensor = self.inputs[position] if position < len(self.inputs) and position != self.importer.packed else None
-        format = tensor.block_format(x.dtype) if x and tensor else None
-        return decode_rows(x, format) if x and format else x
+        return decoded(x, tensor) if x and tensor else x
 
     def _real(self, operands: Sequence[Value | None]) -> list[Value | None]:
         real = [
@@ -93,6 +101,8 @@ class Call:
         return real
 
     def _stored(self, result: Value, tensor: Tensor) -> Value:
+        if tensor.microscaled_axis is not None and is_float(result.dtype):
+            return microscaled(result, tensor.microscaled_axis, as_integers=tensor.type_name == "MXINT8")
         if tensor.dtype is None or result.dtype == tensor.dtype:
             return result
         if is_float(result.dtype) and is_float(tensor.dtype):

@@ -7,10 +7,10 @@ import re
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from flatbuffers import flexbuffers
+from flatbuffers import flexbuffers, number_types
 
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.tflite import CIRCLE
@@ -21,6 +21,8 @@ _SCHEMA_VERSION = 3
 _OFFSET_BYTES = 4
 _SEE_BUILTIN_CODE = 127
 _EXTERNAL_BUFFERS_SLOT = 22  # a field of TFLite's model that Circle's schema lacks
+_TFLITE_BLOCKWISE, _CIRCLE_MX, _CIRCLE_BLOCKWISE = 2, 2, 3
+_BLOCK_SHAPE_SLOT = 10
 _TFLITE_TYPES = {19: "INT2", 20: "UINT4", 21: "FLOAT8_E4M3FN", 22: "FLOAT8_E5M2"}
 _ENUMERATIONS = {
     "fused_activation_function": "ActivationFunctionType",
@@ -36,6 +38,15 @@ _ENUMERATIONS = {
     "MirrorPadOptionsT.mode": "MirrorPadMode",
     "RoPEOptionsT.mode": "RoPEMode",
 }
+
+
+class Blockwise(NamedTuple):
+    """The first two are indices of tensors. Where there is no `block_shape`, `block_size` is along the last axis."""
+
+    scales: int
+    zero_points: int
+    block_size: int
+    block_shape: tuple[int, ...] = ()
 
 
 def _schema() -> Any:
@@ -100,6 +111,7 @@ class File:
             root = _schema().Model.Model.GetRootAs(data)
             _check_counts(root, len(data))
             self.model: Any = _schema().Model.ModelT.InitFromObj(root)
+            self._read_blockwise(root)
             slot = root._tab.Offset(_EXTERNAL_BUFFERS_SLOT)
             if not self.is_circle and slot and root._tab.VectorLen(slot):
                 raise UnsupportedError(f"{name} keeps its weights in external buffers")
@@ -107,6 +119,24 @@ class File:
             raise ModelError(f"{name} is damaged: it has no subgraph")
         if not self.is_circle and self.model.version != _SCHEMA_VERSION:
             raise ModelError(f"{name} is damaged: its schema's version is {self.model.version}, not {_SCHEMA_VERSION}")
+
+    def _read_blockwise(self, root: Any) -> None:
+        """Makes such details a `Blockwise`. TFLite's have another tag than Circle's, and one more field."""
+        tag = _CIRCLE_BLOCKWISE if self.is_circle else _TFLITE_BLOCKWISE
+        for number, subgraph in enumerate(self.model.subgraphs or ()):
+            for index, tensor in enumerate(subgraph.tensors or ()):
+                if tensor.quantization and tensor.quantization.details and tensor.quantization.detailsType == tag:
+                    table = root.Subgraphs(number).Tensors(index).Quantization().Details()
+                    (fields := _schema().BlockwiseQuantization.BlockwiseQuantization()).Init(table.Bytes, table.Pos)
+                    slot = not self.is_circle and table.Offset(_BLOCK_SHAPE_SLOT)
+                    shape = numbers(table.GetVectorAsNumpy(number_types.Int32Flags, slot)) if slot else ()
+                    tensor.quantization.details = Blockwise(
+                        fields.Scales(), fields.ZeroPoints(), fields.BlockSize(), shape
+                    )
+
+    def microscaled_axis(self, quantization: Any) -> int:
+        is_given = quantization and quantization.details and quantization.detailsType == _CIRCLE_MX
+        return int(quantization.details.axis) if is_given else -1
 
     def _bytes(self, inline: Any, offset: int, size: int) -> memoryview:
         """What does not fit a flatbuffer's 2 GB lies behind it. The offsets 0 and 1 mean that nothing does."""
@@ -142,7 +172,7 @@ class File:
         return (self._plain(table), self._plain(type(table)())) if table else ({}, {})
 
     def _plain(self, table: Any) -> dict[str, Any]:
-        options = {}
+        options: dict[str, Any] = {}
         for field, option in vars(table).items():
             name = re.sub(r"(?=[A-Z])", "_", field).lower()
             members = _ENUMERATIONS.get(f"{type(table).__name__}.{name}", _ENUMERATIONS.get(name))
@@ -154,7 +184,9 @@ class File:
                 option = enumeration(members).get(option, f"number {option}")
             elif name.endswith(("_type", "_dtype")):
                 option = self.type_name(option)
-            if option is not None:
+            if name == "branch_subgraph_indices":
+                options |= {f"branch{number}_subgraph_index": index for number, index in enumerate(option or ())}
+            elif option is not None:
                 options[name] = option
         return options
 

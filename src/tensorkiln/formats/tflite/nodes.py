@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.formats.importer import checked
+from tensorkiln.formats.tflite.blockwise import Blocks
 from tensorkiln.formats.tflite.calls import ACTIVATIONS, Call
 from tensorkiln.formats.tflite.flatbuffer import flexible_options
 from tensorkiln.formats.tflite.roles import role_of
@@ -23,6 +24,10 @@ KIND = "tflite"
 _ACTIVATION = "fused_activation_function"
 _KERNEL_HINTS = ("asymmetric_quantize_inputs", "quantized_bias_type", "pot_scale_int16")
 """Options that choose among ways to approximate the same real result."""
+_UNDEFINED = dict.fromkeys(
+    ("BCQ_FULLY_CONNECTED", "BCQ_GATHER"),
+    "binary-coded weights, whose order of bits ONE does not publish; convert the model without its BCQ option",
+)
 
 
 @dataclass(frozen=True)
@@ -70,9 +75,9 @@ class Operation:
             "custom_options": self.custom_options,
         }
         options = self.chosen_options(importer) | {name: extras[name] for name in extras if name in parameters}
-        options |= self.subgraphs
         activation = "NONE" if _ACTIVATION in parameters else options.pop(_ACTIVATION, "NONE")
         gaps = [*gaps, *importer.gaps(options)]
+        options |= self.subgraphs
         if activation not in ACTIVATIONS:
             gaps.append(f"{_ACTIVATION}={activation!r}")
         given = tuple(tensor is not None for tensor in self.inputs) + (True,) * variable_count
@@ -85,7 +90,7 @@ class Operation:
     def unknown(self, gaps: Sequence[str] = (), kind: type[Unresolved] = Unresolved) -> Unresolved:
         """For one that has no importer."""
         custom, given = self._custom_call(), tuple(tensor is not None for tensor in self.inputs)
-        gaps = (*gaps, custom.gap() if custom else "the operator")
+        gaps = (*gaps, custom.gap() if custom else _UNDEFINED.get(self.name, "the operator"))
         return kind(self.name, tuple, given, {}, gaps, self._facts(), custom=custom)
 
     def _custom_call(self) -> CustomCall | None:
@@ -142,6 +147,10 @@ def describe_tensor(tensor: Tensor) -> dict[str, Any]:
         facts["signature"] = tensor.signature
     if tensor.quantization:
         facts |= {"scale": tensor.quantization.scale, "zero_point": tensor.quantization.zero_point}
+    if tensor.blocks:
+        facts["blocks"] = vars(tensor.blocks)
+    if tensor.microscaled_axis is not None:
+        facts["microscaled_axis"] = tensor.microscaled_axis
     return facts | ({"is_variable": True} if tensor.is_variable else {})
 
 
@@ -159,4 +168,15 @@ def restore_tensor(facts: Mapping[str, Any]) -> Tensor:
             raise ValueError(f"the tensor {name!r} has the scales {scale} and the zero points {zero_point}")
         quantization = Quantization(scale, zero_point)
     is_variable = checked(facts.get("is_variable", False), bool)
-    return Tensor(name, checked(facts["type"], str), dtype, shape, signature, quantization, is_variable=is_variable)
+    tensor = Tensor(name, checked(facts["type"], str), dtype, shape, signature, quantization, is_variable=is_variable)
+    if "microscaled_axis" in facts:
+        return replace(tensor, microscaled_axis=checked(facts["microscaled_axis"], int))
+    return replace(tensor, blocks=_restore_blocks(facts["blocks"])) if "blocks" in facts else tensor
+
+
+def _restore_blocks(facts: Mapping[str, Any]) -> Blocks:
+    bits, scales = checked(facts["bits"], int), checked(facts["scales"], np.ndarray)
+    zero_points = None if facts["zero_points"] is None else checked(facts["zero_points"], np.ndarray)
+    if bits not in (2, 4, 8) or not scales.ndim or (zero_points is not None and zero_points.shape != scales.shape):
+        raise ValueError(f"codes of {bits} bits have scales of the shape {scales.shape}, or zero points of another")
+    return Blocks(bits, checked(facts["is_signed"], bool), scales, zero_points)

@@ -1,7 +1,8 @@
 """Reads a TFLite or Circle file into a program of unresolved operators.
 
 Handles of variables are resolved here, and never become values: an operator with subgraphs takes the variables that
-they use as further operands, and gives them back as further results.
+they use as further operands, and gives them back as further results. A hash table's handle stands for the constant
+keys and values that were first imported into it.
 """
 
 from __future__ import annotations
@@ -27,11 +28,13 @@ from tensorkiln.formats.tflite.tensors import Tensor, read_tensors
 from tensorkiln.ir.graph import Graph, Node, Origin, Value
 from tensorkiln.ir.program import Port, Program, Signature
 from tensorkiln.ir.types import UnknownType
-from tensorkiln.ops.ggml import LAYOUTS
 from tensorkiln.ops.unresolved import Closure, Effect, Unresolved
 
 _ABSENT = -1
 _TENSORS_OF_A_NODE = 8
+
+_Tables = dict[str, list[Tensor]]
+"""The keys and the values of each hash table."""
 
 
 def read_source(source: Source, signature: str | None) -> Program:
@@ -42,12 +45,14 @@ def read_tflite(data: memoryview, name: str, signature: str | None = None, names
     file = File(data, name, namespace)
     main = _signature_subgraph(file, signature)
     check_expansion(main, functools.partial(_contents, file))
-    scope = _Scope(file, (main,))
+    scope = _Scope(file, (main,), {})
     inputs, outputs = scope.declared(scope.stored.inputs), scope.declared(scope.stored.outputs)
     if not outputs:
         raise ModelError(f"{name} is damaged: it has no outputs")
     if gaps := [port.gap or f"handles ({port.name!r})" for port in inputs + outputs if port.gap or port.is_handle]:
         raise UnsupportedError(f"inputs or outputs that are {', '.join(gaps)}")
+    if microscaled := [port for port in inputs if port.microscaled_axis is not None]:
+        raise UnsupportedError(f"an input of the type {microscaled[0].type_name} ({microscaled[0].name!r})")
     scope.graph.set_outputs(scope.read())
     shared = None
     if len(file.model.signatureDefs or ()) > 1:
@@ -88,14 +93,15 @@ def _contents(file: File, index: int) -> tuple[int, list[int]]:
     operators = stored.operators or ()
     tables = (vars(table) for each in operators if (table := each.builtinOptions or each.builtinOptions2))
     count = max(len(operators), len(stored.tensors or ()) // _TENSORS_OF_A_NODE)
-    return count, [table[name] for table in tables for name in table if name.endswith("SubgraphIndex")]
+    named = (table[name] for table in tables for name in table if name.endswith(("SubgraphIndex", "SubgraphIndices")))
+    return count, [index for each in named if each is not None for index in np.ravel(each).tolist()]
 
 
 class _Scope:
     """One use of a subgraph. `path` holds the indices of the subgraphs that lead to it, and last its own."""
 
-    def __init__(self, file: File, path: tuple[int, ...], graph: Graph | None = None) -> None:
-        self.file, self.path, self.graph = file, path, graph or Graph()
+    def __init__(self, file: File, path: tuple[int, ...], tables: _Tables, graph: Graph | None = None) -> None:
+        self.file, self.path, self.tables, self.graph = file, path, tables, graph or Graph()
         if self.path[-1] in self.path[:-1]:
             raise ModelError("the model's subgraphs are recursive")
         self.stored = item(self.file.model.subgraphs, self.path[-1], "subgraph")
@@ -142,10 +148,10 @@ class _Scope:
         return self.values[tensor]
 
     def decoded(self, tensor: Tensor) -> Value:
-        """For all but importers, which alone know GGML's blocks."""
+        """For all but importers, which alone know packed blocks."""
         value = self.value(tensor)
-        if value.constant is not None and (format := tensor.block_format(value.dtype)):
-            return Value.of(LAYOUTS[format].decode(value.constant), tensor.name)
+        if value.constant is not None and tensor.is_packed(value.dtype):
+            return Value.of(tensor.unpacked(value.constant), tensor.name)
         return value
 
     def define(self, tensor: Tensor, value: Value) -> None:
@@ -214,6 +220,23 @@ class _Scope:
                 self.assign(variable, tensor, self.decoded(tensor))
                 self.writes.add(variable)
                 self.overwritten.add(variable)
+            case "HASHTABLE", [], [_]:
+                number = self.file.options(operator)[0].get("table_id", 0)
+                self.bind_handles(outputs, [f"{self.file.namespace}table {number}"])
+            case "HASHTABLE_IMPORT", [Tensor(is_handle=True), Tensor() as keys, Tensor() as values], []:
+                if any(each.constant is None and 0 not in each.shape for each in (keys, values)):
+                    return False
+                [table] = self.handles_of(inputs)
+                named = [replace(keys, name=f"{table}: keys"), replace(values, name=f"{table}: values")]
+                self.tables.setdefault(table, named)
+            case "HASHTABLE_FIND" | "HASHTABLE_SIZE", [Tensor(is_handle=True) as handle, *rest], [result]:
+                [table] = self.handles_of([handle])
+                if table not in self.tables:
+                    raise UnsupportedError(
+                        f"the hash table {handle.name!r} is read before constants are imported into it"
+                    )
+                origin = Origin(name, result.name)
+                self.read_computation(importers()[name, False], operator, origin, [*self.tables[table], *rest], outputs)
             case "CALL_ONCE", [], [] if len(self.path) == 1:
                 self.initialise(self.file.options(operator)[0].get("init_subgraph_index", 0))
             case _:
@@ -222,7 +245,7 @@ class _Scope:
 
     def initialise(self, index: int) -> None:
         """What the subgraph assigns is the first value of each state, so it is computed when the model is compiled."""
-        inner = _Scope(self.file, (*self.path, index), self.graph)
+        inner = _Scope(self.file, (*self.path, index), self.tables, self.graph)
         if inner.declared(inner.stored.inputs):
             raise ModelError("its subgraph has inputs")
         inner.read()
@@ -290,7 +313,9 @@ class _Scope:
     ) -> tuple[dict[str, Closure], list[str]]:
         """The subgraphs that the options name, and the variables that each takes and gives after the rest."""
         keys = [key for key in options if key.endswith("_subgraph_index")]
-        scopes = {key.removesuffix("_index"): _Scope(self.file, (*self.path, options[key])) for key in keys}
+        scopes = {
+            key.removesuffix("_index"): _Scope(self.file, (*self.path, options[key]), self.tables) for key in keys
+        }
         results = {key: inner.read(handles) for key, inner in scopes.items()}
         variables = {name: tensor for inner in scopes.values() for name, tensor in inner.variable_tensors.items()}
         passed_on = {tuple(inner.handles_of(inner.declared(inner.stored.outputs))) for inner in scopes.values()} - {()}

@@ -8,9 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from tensorkiln.formats.tflite.ggml import GGML_TYPES
-from tensorkiln.formats.tflite.tensors import Tensor
+from tensorkiln.formats.tflite.tensors import MICROSCALED_TYPES, Tensor
 from tensorkiln.ops.roles import UNCLAMPED, Role, Weighted
 
+_BLOCK_TYPES = (*GGML_TYPES, *MICROSCALED_TYPES)
 _CLAMPS = {"NONE": UNCLAMPED, "RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
 _ROLES: dict[str, Role] = {
     "CONV_2D": Weighted("convolution", 0, -1, takes_bias=True),
@@ -25,7 +26,7 @@ _ROLES: dict[str, Role] = {
 
 
 def role_of(name: str, options: Mapping[str, Any], tensors: Iterable[Tensor | None]) -> Role | None:
-    if any(tensor and (tensor.is_quantized or tensor.type_name in GGML_TYPES) for tensor in tensors):
+    if any(tensor and (tensor.is_quantized or tensor.blocks or tensor.type_name in _BLOCK_TYPES) for tensor in tensors):
         return "quantized"
     role, clamp = _ROLES.get(name), _CLAMPS.get(options.get("fused_activation_function", "NONE"))
     if name == "FULLY_CONNECTED":

@@ -53,7 +53,7 @@ def imports(
         raw: it takes and gives the stored integers of quantised tensors.
         updates: the variable tensors among its inputs, by name or position. Their new values follow its outputs.
         ignores: the options that do not change its result.
-        packed: the position of an input that it takes as rows of bytes, if that is in one of GGML's formats.
+        packed: the position of an input that it takes as rows of bytes, if that is quantised in blocks.
     """
 
     def register(function: Function) -> Function:

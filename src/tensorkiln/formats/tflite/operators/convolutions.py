@@ -142,11 +142,15 @@ def fully_connected(
     keep_num_dims: bool = False,
     input_tensors: tuple[Tensor, ...],
 ) -> Value:
-    format = input_tensors[1].block_format(weights.dtype)
-    require_real(x, None if format else weights, bias)
-    depth = input_tensors[1].shape[-1] if format else weights.shape[-1]
+    declared = input_tensors[1]
+    is_packed = declared.is_packed(weights.dtype)
+    require_real(x, None if is_packed else weights, bias)
+    depth = declared.shape[-1] if is_packed else weights.shape[-1]
     rows = builder.widened(x if keep_num_dims else builder.reshape(x, (-1, depth)))
-    if format:
+    if is_packed and declared.blocks:
+        builder.active().equal(rows.shape[-1], depth, "the inner sizes of a matrix product")
+        result = declared.blocks.linear(rows, weights)
+    elif format := declared.block_format(weights.dtype):
         result = builder.apply(GgmlMatMul(format), rows, weights)
     else:
         result = builder.matmul(rows, builder.transpose(builder.widened(weights), (1, 0)))

@@ -2,12 +2,13 @@
 
 from typing import Literal
 
+import numpy as np
+
 from tensorkiln import builder
-from tensorkiln.composites import indexing
+from tensorkiln.composites import indexing, lookups
 from tensorkiln.composites.searching import count_not_above
-from tensorkiln.composites.weights.ggml import decode_rows
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.formats.tflite.calls import as_hybrid_weights
+from tensorkiln.formats.tflite.calls import as_hybrid_weights, decoded
 from tensorkiln.formats.tflite.operators.casts import declared_dtype
 from tensorkiln.formats.tflite.operators.convolutions import require_real
 from tensorkiln.formats.tflite.operators.shapes import extents
@@ -15,7 +16,7 @@ from tensorkiln.formats.tflite.table import imports
 from tensorkiln.formats.tflite.tensors import Tensor
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.types import UINT8, is_float
+from tensorkiln.ir.types import INT64, UINT8, Array, is_float
 
 
 @imports("GATHER_ND")
@@ -75,9 +76,8 @@ def embedding_lookup(
     rows: Value, table: Value, *, input_tensors: tuple[Tensor, ...], output_tensors: tuple[Tensor, ...]
 ) -> Value:
     """Only the rows in use are dequantised."""
-    found, dtype = builder.gather(table, rows), declared_dtype(output_tensors[0])
-    if format := input_tensors[1].block_format(table.dtype):
-        found = decode_rows(found, format)
+    found = decoded(table, input_tensors[1], lambda whole: builder.gather(whole, rows))
+    dtype = declared_dtype(output_tensors[0])
     if is_float(found.dtype) == is_float(dtype):
         return builder.narrowed(found, dtype)
     quantization = input_tensors[1].quantization
@@ -130,3 +130,23 @@ def sorted_table_lookup(wanted: Value, keys: Value, table: Value) -> list[Value]
         builder.along(found, 0, table.rank), builder.gather(table, rows), indexing.zero_of(table.dtype)
     )
     return [result, builder.cast(found, UINT8)]
+
+
+def _known_keys(keys: Value) -> Array:
+    if keys.constant is None:
+        raise UnsupportedError("a hash table whose keys are not constants")
+    return keys.constant.ravel()
+
+
+@imports("HASHTABLE_FIND", raw=True)
+def find(keys: Value, values: Value, wanted: Value, default: Value) -> Value:
+    """The reader gives a table's keys and values for its handle. The first of equal keys counts."""
+    count = builder.active().equal(keys.tensor.count, values.tensor.count, "the numbers of keys and of values")
+    absent = builder.gather(builder.reshape(default, (-1,)), builder.tensor([0], INT64))
+    table = builder.concat([builder.flip(builder.reshape(values, (count,)), 0), absent], 0)
+    return builder.gather(table, lookups.find(wanted, _known_keys(keys)[::-1]))
+
+
+@imports("HASHTABLE_SIZE", raw=True)
+def table_size(keys: Value, _values: Value) -> Value:
+    return builder.tensor([len(np.unique(_known_keys(keys)))], INT64)

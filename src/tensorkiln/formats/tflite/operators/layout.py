@@ -2,8 +2,8 @@
 
 from tensorkiln import builder
 from tensorkiln.composites import indexing
-from tensorkiln.composites.weights.ggml import decode_rows
 from tensorkiln.errors import ModelError
+from tensorkiln.formats.tflite.calls import decoded
 from tensorkiln.formats.tflite.table import imports
 from tensorkiln.formats.tflite.tensors import Tensor
 from tensorkiln.ir import symbols
@@ -47,11 +47,9 @@ def split(axis: Value, x: Value, *, num_splits: int, output_count: int) -> list[
 @imports("GATHER", packed=0)
 def gather(x: Value, indices: Value, *, axis: int = 0, batch_dims: int = 0, input_tensors: tuple[Tensor, ...]) -> Value:
     """The leading `batch_dims` axes are shared by the tensor and the indices."""
-    if not (format := input_tensors[0].block_format(x.dtype)):
-        return _gather(x, indices, axis, batch_dims)
     if builder.axis_of(x, axis) == x.rank - 1:
-        return _gather(decode_rows(x, format), indices, axis, batch_dims)
-    return decode_rows(_gather(x, indices, axis, batch_dims), format)
+        return _gather(decoded(x, input_tensors[0]), indices, axis, batch_dims)
+    return decoded(x, input_tensors[0], lambda rows: _gather(rows, indices, axis, batch_dims))
 
 
 def _gather(x: Value, indices: Value, axis: int, batch_dims: int) -> Value:
