@@ -7,7 +7,7 @@ import numpy as np
 from tensorkiln import builder
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.types import FLOAT32, UINT32, UINT64, DType
+from tensorkiln.ir.types import FLOAT32, FLOAT64, UINT32, UINT64, DType
 from tensorkiln.ops.elementwise import Bitcast
 
 COMPLEX64: DType = np.dtype(np.complex64)
@@ -41,3 +41,9 @@ def _bits(z: Value, known: dict[Value, Value]) -> Value:
         else:
             known[z] = builder.bitcast(z, UINT64)
     return known[z]
+
+
+def magnitude(z: Value) -> Value:
+    """In float64, where the squares neither overflow nor vanish."""
+    a, b = (builder.cast(part, FLOAT64) for part in parts(z))
+    return builder.cast(builder.sqrt(a * a + b * b), FLOAT32)

@@ -178,3 +178,30 @@ def reverse_sequences(x: Value, lengths: Value, time_axis: int, batch_axis: int)
     time = positions[time_axis]
     positions[time_axis] = builder.where(time < ends, ends - 1 - time, time)
     return builder.gather(x, positions)
+
+
+def gather_in_batches(x: Value, indices: Value, axis: int, batch_dims: int) -> Value:
+    """The leading `batch_dims` axes are shared by the tensor and the indices."""
+    axis, shared = builder.axis_of(x, axis), batch_dims + indices.rank * (batch_dims < 0)
+    if not 0 <= shared <= min(axis, indices.rank):
+        raise ModelError(f"batch_dims is {batch_dims}, for axis {axis} and indices of rank {indices.rank}")
+    if not shared:
+        return builder.gather(x, indices, axis)
+    builder.active().same_shape(x.shape[:shared], indices.shape[:shared], "the batches")
+    positions = builder.unsqueeze(builder.cast(indices, INT64), range(shared, axis))
+    return builder.gather(x, [*coordinates(x.shape[:axis], positions.rank), positions])
+
+
+def set_diagonal(x: Value, diagonal: Value) -> Value:
+    *outer, rows, columns = x.shape
+    expected = (*outer, symbols.minimum(rows, columns))
+    builder.active().same_shape(diagonal.shape, expected, "the diagonals and what the matrices need")
+    by_row = builder.pad(diagonal, (0,) * diagonal.rank, (*(0,) * len(outer), rows - expected[-1]))
+    is_diagonal = builder.equal(diagonal_numbers(rows, columns), 0)
+    return builder.where(is_diagonal, builder.reshape(by_row, (*outer, rows, 1)), x)
+
+
+def select_rows(condition: Value, if_true: Value, if_false: Value) -> Value:
+    """A vector of conditions chooses along the first axis."""
+    by_row = condition.rank == 1 and if_true.rank > 1
+    return builder.where(builder.along(condition, 0, if_true.rank) if by_row else condition, if_true, if_false)

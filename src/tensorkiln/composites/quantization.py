@@ -79,3 +79,15 @@ def integer_matmul(a: Value, b: Value, a_zero_point: Value | None = None, b_zero
     if b_offset is not None:
         result = result - builder.reduce("add", builder.cast(a, INT32), [-1]) * b_offset
     return result
+
+
+def fake_quantize(x: Value, low: Value, high: Value, bits: int, narrow_range: bool) -> Value:
+    """Rounds to the steps of a float32 range, which moves so that zero is one of them. Halves round up."""
+    if not 2 <= bits <= 16:
+        raise ModelError(f"{bits} bits cannot span a range")
+    steps = 2**bits - 1 - narrow_range
+    scale = (high - low) / steps
+    zero = builder.clip(builder.floor(-low / scale + 0.5), 0, steps)
+    lowest, highest = -zero * scale, (steps - zero) * scale
+    shifted = builder.clip(builder.widened(x), lowest, highest) - lowest
+    return builder.floor(shifted * (1 / scale) + 0.5) * scale + lowest

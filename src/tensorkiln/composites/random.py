@@ -17,6 +17,7 @@ from tensorkiln.ir.symbols import Shape, Size
 from tensorkiln.ir.types import FLOAT32, FLOAT64, INT32, INT64, UINT32, DType, is_float
 
 _GOLDEN_RATIO = 0x9E3779B9  # in 32 bits; it is odd, so a counter that steps by it visits every value
+_SEED_MODULUS = 2**53 - 111  # a prime that float64 holds exactly
 
 
 def _scrambled(x: Value) -> Value:
@@ -97,3 +98,8 @@ def multinomial(logits: Value, count: Size, seed: float | None) -> Value:
         return None, [builder.where(builder.gather(totals, [rows, candidate - 1]) <= targets, candidate, found)], []
 
     return builder.loop(bits, [builder.full((batch, count), 0, INT64)], bisect)[0]
+
+
+def combined_seed(seed: int, seed2: int) -> float | None:
+    """Two zeros ask for no seed."""
+    return float(((seed << 64) + seed2) % _SEED_MODULUS) if seed or seed2 else None

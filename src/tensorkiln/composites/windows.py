@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tensorkiln.builder.algebra import reduce
-from tensorkiln.builder.basics import apply, cast, clip, equal, maximum, narrowed, tensor, where, widened
+from tensorkiln.builder.basics import apply, cast, clip, equal, fixed, maximum, narrowed, tensor, where, widened
 from tensorkiln.builder.shapes import along, full, gather, iota, pad, reshape, transpose
+from tensorkiln.errors import ModelError
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.symbols import Shape, Size
@@ -154,3 +155,21 @@ def space_to_depth(x: Value, block: int, *, channels_outermost: bool = False) ->
     x = reshape(x, (batch, height // block, block, width // block, block, channels))
     x = transpose(x, (0, 1, 3, 5, 2, 4) if channels_outermost else (0, 1, 3, 2, 4, 5))
     return reshape(x, (batch, height // block, width // block, channels * block * block))
+
+
+def window_over(
+    shape: Shape, padding: str, taps: Shape, strides: tuple[int, ...], dilations: tuple[int, ...] = ()
+) -> Window:
+    """The window over a tensor of the shape [batch, *spatial, channels]. It is padded only for "SAME"."""
+    rank, fixed_taps = len(strides), fixed(taps)
+    if len(shape) != rank + 2 or len(taps) != rank or min(fixed_taps + strides + dilations) < 1:
+        raise ModelError(f"a window of {taps}, strides {strides} and dilations {dilations} does not fit {shape}")
+    window = Window(fixed_taps, strides, dilations or (1,) * rank, (0,) * rank, (0,) * rank)
+    return same_padded(window, shape[1:-1]) if padding == "SAME" else window
+
+
+def conv_transpose_to(shape: Shape, x: Value, weights: Value, window: Window, bias: Value | None = None) -> Value:
+    """The transpose of the convolution by `window` of a tensor of that shape."""
+    extents = transposed_extents(window, x.shape[1:-1])
+    after = tuple(full - size - before for full, size, before in zip(extents, shape[1:-1], window.before, strict=True))
+    return conv_transpose(x, weights, replace(window, after=after), bias=bias)

@@ -2,11 +2,12 @@
 
 import operator
 import struct
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from tensorkiln import builder
 from tensorkiln.composites import windows
+from tensorkiln.composites.windows import window_over
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.importer import Attributes
 from tensorkiln.formats.tflite.table import imports
@@ -18,18 +19,8 @@ from tensorkiln.ops.packed import GgmlMatMul
 from tensorkiln.ops.windows import Window
 
 Padding = Literal["SAME", "VALID"]
-Integers = tuple[int, ...]
 
 _C_PADDINGS: dict[int, Padding] = {1: "SAME", 2: "VALID"}
-
-
-def window_over(shape: Shape, padding: Padding, taps: Shape, strides: Integers, dilations: Integers = ()) -> Window:
-    """The window over a tensor of the shape [batch, *spatial, channels]."""
-    rank, fixed_taps = len(strides), builder.fixed(taps)
-    if len(shape) != rank + 2 or len(taps) != rank or min(fixed_taps + strides + dilations) < 1:
-        raise ModelError(f"a window of {taps}, strides {strides} and dilations {dilations} does not fit {shape}")
-    window = Window(fixed_taps, strides, dilations or (1,) * rank, (0,) * rank, (0,) * rank)
-    return windows.same_padded(window, shape[1:-1]) if padding == "SAME" else window
 
 
 def require_real(*operands: Value | None) -> None:
@@ -66,11 +57,8 @@ def depthwise_conv(x: Value, weights: Value, bias: Value | None = None, *, slidi
 
 
 def conv_transpose_to(shape: Shape, x: Value, weights: Value, bias: Value | None, window: Window) -> Value:
-    """The transpose of the convolution by `window` of a tensor of that shape."""
     require_real(x, weights, bias)
-    extents = windows.transposed_extents(window, x.shape[1:-1])
-    after = tuple(full - size - before for full, size, before in zip(extents, shape[1:-1], window.before, strict=True))
-    return windows.conv_transpose(x, weights, replace(window, after=after), bias=bias)
+    return windows.conv_transpose_to(shape, x, weights, window, bias)
 
 
 @imports("TRANSPOSE_CONV")

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 
 from tensorkiln import builder
-from tensorkiln.composites import activations
+from tensorkiln.composites import activations, indexing
 from tensorkiln.formats.tflite.operators.convolutions import require_real
 from tensorkiln.formats.tflite.table import imports
 from tensorkiln.ir.graph import Value
@@ -95,11 +95,7 @@ def greater_equal(a: Value, b: Value) -> Value:
     return a >= b
 
 
-@imports("SELECT")
-def select_rows(condition: Value, if_true: Value, if_false: Value) -> Value:
-    """A vector of conditions chooses along the first axis."""
-    by_row = condition.rank == 1 and if_true.rank > 1
-    return builder.where(builder.along(condition, 0, if_true.rank) if by_row else condition, if_true, if_false)
+imports("SELECT")(indexing.select_rows)
 
 
 @imports("SELECT_V2")

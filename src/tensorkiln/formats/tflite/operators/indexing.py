@@ -7,11 +7,12 @@ import numpy as np
 from tensorkiln import builder
 from tensorkiln.composites import indexing, lookups
 from tensorkiln.composites.searching import count_not_above
+from tensorkiln.composites.segments import sparse_to_dense
+from tensorkiln.composites.slicing import extents
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.tflite.calls import as_hybrid_weights, decoded
 from tensorkiln.formats.tflite.operators.casts import declared_dtype
 from tensorkiln.formats.tflite.operators.convolutions import require_real
-from tensorkiln.formats.tflite.operators.shapes import extents
 from tensorkiln.formats.tflite.table import imports
 from tensorkiln.formats.tflite.tensors import Tensor
 from tensorkiln.ir import symbols
@@ -30,11 +31,7 @@ def scatter_tuples(tuples: Value, updates: Value, shape: Value) -> Value:
     return indexing.scatter_tuples(builder.full(extents(shape), 0, updates.dtype), tuples, updates, "add")
 
 
-@imports("SPARSE_TO_DENSE", ignores=("validate_indices",))
-def sparse_to_dense(indices: Value, shape: Value, elements: Value, default: Value) -> Value:
-    tuples = indices if indices.rank == 2 else builder.reshape(indices, (indices.tensor.count, 1))
-    dense = builder.full(extents(shape), default)
-    return indexing.scatter_tuples(dense, tuples, builder.expand(elements, tuples.shape[:1]))
+imports("SPARSE_TO_DENSE", ignores=("validate_indices",))(sparse_to_dense)
 
 
 @imports("DYNAMIC_UPDATE_SLICE")
@@ -58,17 +55,10 @@ def one_hot(indices: Value, depth: Value, on: Value, off: Value, *, axis: int = 
 @imports("MATRIX_DIAG", raw=True)
 def diagonal_matrix(diagonal: Value) -> Value:
     """As in LiteRT, the stored integers off the diagonal of a quantised matrix are 0."""
-    return set_diagonal(builder.full((*diagonal.shape, diagonal.shape[-1]), 0, diagonal.dtype), diagonal)
+    return indexing.set_diagonal(builder.full((*diagonal.shape, diagonal.shape[-1]), 0, diagonal.dtype), diagonal)
 
 
-@imports("MATRIX_SET_DIAG")
-def set_diagonal(x: Value, diagonal: Value) -> Value:
-    *outer, rows, columns = x.shape
-    expected = (*outer, symbols.minimum(rows, columns))
-    builder.active().same_shape(diagonal.shape, expected, "the diagonals and what the matrices need")
-    by_row = builder.pad(diagonal, (0,) * diagonal.rank, (*(0,) * len(outer), rows - expected[-1]))
-    is_diagonal = builder.equal(indexing.diagonal_numbers(rows, columns), 0)
-    return builder.where(is_diagonal, builder.reshape(by_row, (*outer, rows, 1)), x)
+imports("MATRIX_SET_DIAG")(indexing.set_diagonal)
 
 
 @imports("EMBEDDING_LOOKUP", raw=True, packed=1)

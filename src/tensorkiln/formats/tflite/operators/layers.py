@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from tensorkiln import builder
 from tensorkiln.composites import normalization, windows
 from tensorkiln.composites.reductions import l2_norm
+from tensorkiln.composites.windows import window_over
 from tensorkiln.formats.importer import Attributes
-from tensorkiln.formats.tflite.operators.convolutions import Padding, conv_transpose_to, require_real, window_over
+from tensorkiln.formats.tflite.operators.convolutions import Padding, conv_transpose_to, require_real
 from tensorkiln.formats.tflite.table import imports
 from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Value

@@ -5,7 +5,7 @@ from tensorkiln.composites import complex_numbers, fourier
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.tflite.table import imports
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.types import FLOAT32, FLOAT64
+from tensorkiln.ir.types import FLOAT32
 
 
 @imports("RFFT2D")
@@ -31,8 +31,4 @@ def imaginary(z: Value) -> Value:
     return complex_numbers.parts(z)[1]
 
 
-@imports("COMPLEX_ABS")
-def magnitude(z: Value) -> Value:
-    """In float64, where the squares neither overflow nor vanish."""
-    a, b = (builder.cast(part, FLOAT64) for part in complex_numbers.parts(z))
-    return builder.cast(builder.sqrt(a * a + b * b), FLOAT32)
+imports("COMPLEX_ABS")(complex_numbers.magnitude)
