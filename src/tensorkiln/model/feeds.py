@@ -87,7 +87,7 @@ def _accept_tensor(port: Port, given: Any) -> Array:
     except (ValueError, TypeError, RuntimeError, BufferError) as error:
         raise InputError(f"input {port.name!r} is not an array: {error}") from None
     if port.dtype == STRING and array.dtype.kind in "OSUT":
-        array = _strings(port, array)
+        array = _strings(port, array if is_foreign else np.asarray(given, object))  # NumPy's strings drop final NULs
     elif isinstance(given, list | tuple | int | float) and not isinstance(given, np.generic):
         array = _literal(array, port.dtype)
     elif not array.dtype.isnative:
