@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx.defs
 
 from tensorkiln.formats.onnx.table import NEWEST_OPSETS, importers
+from tensorkiln.formats.tensorflow import table as tensorflow
 from tensorkiln.formats.tflite import table as tflite
 from tensorkiln.formats.tflite.flatbuffer import enumeration
 from tensorkiln.formats.torch import table as aten
@@ -106,9 +107,19 @@ def torch_section():
     return "\n".join(["## PyTorch\n", paragraph(summary), paragraph(", ".join(f"`{name}`" for name in names))])
 
 
+def tensorflow_section():
+    operators = {name: [each] for name, each in sorted(tensorflow.importers().items()) if "." not in name}
+    summary = (
+        f"{len(operators)} operators of [frozen graphs](tensorflow.md), beside constants, placeholders, calls, "
+        "If, Case, While, and the Switch, Merge, Enter, Exit, LoopCond and NextIteration of TensorFlow 1."
+    )
+    entries = ", ".join(name + "†" * (name == "DecodeWav") for name in operators)
+    return "\n".join(["## TensorFlow\n", paragraph(summary), paragraph(entries), *restriction_table(operators)])
+
+
 def page():
     onnx_sections = map(section, sorted({domain for domain, _ in importers()}))
-    return "\n".join([INTRODUCTION, *onnx_sections, tflite_section(), torch_section()])
+    return "\n".join([INTRODUCTION, *onnx_sections, tflite_section(), torch_section(), tensorflow_section()])
 
 
 if __name__ == "__main__":

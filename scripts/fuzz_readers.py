@@ -107,6 +107,7 @@ CORPORA = {
     "gguf": gguf_samples,
     "small": small_samples,
     "pt2": exported_samples,
+    "tensorflow": lambda: [sample for sample in small_samples() if format_of(sample.data) == "tensorflow"],
     "tests": test_samples,
     "standard": standard_samples,
     "zoo": zoo_samples,

@@ -14,7 +14,7 @@ def test_seeded_damage_to_every_format_finds_nothing():
     done = subprocess.run([sys.executable, SCRIPT, "small", "--count", "600"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     counts = {line.split()[0]: line for line in done.stdout.splitlines()}
-    for name in ("onnx", "tflite", "circle", "nnpackage", "kiln"):
+    for name in ("onnx", "tflite", "circle", "nnpackage", "kiln", "tensorflow"):
         assert "answer" in counts[name] and "ModelError" in counts[name]
 
 

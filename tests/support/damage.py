@@ -1,6 +1,7 @@
 """Seeded damage to model files of every format: to their bytes, and to their structure under valid framing."""
 
 import copy
+import dataclasses
 import functools
 import io
 import json
@@ -13,7 +14,9 @@ import onnx
 from circle_schema import circle
 from onnx import helper, numpy_helper
 
+from support import tensorflow_graphs
 from support.tflite_models import pack
+from tensorkiln.formats.tensorflow import flow, messages, table
 
 _SMALL_INTEGERS = (-3, -2, -1, 0, 0, 1, 1, 2, 3, 4, 5, 7, 9, 17)
 _LARGE_INTEGERS = (127, 255, 1000, 65536, 2**24, 2**31 - 1, -(2**31), 2**32, 2**40, 2**62, 2**63 - 1, -(2**63))
@@ -30,6 +33,8 @@ def format_of(data):
     marks = {b"TFL3": "tflite", b"CIR0": "circle"}
     if data[:4] == b"GGUF":
         return "gguf"
+    if data[:1] == b"\x0a":
+        return "tensorflow"
     if data[:2] == b"PK" and b"archive_format" in data[-4096:]:
         return "pt2"
     return "kiln" if data[1:5] == b"KILN" else "nnpackage" if data[:2] == b"PK" else marks.get(data[4:8], "onnx")
@@ -41,9 +46,14 @@ def damaged(data, random, structure=0.75):
     if random.random() >= structure:
         changed = _with_changed_bytes(data, random)
         return _resealed(changed) if kind == "kiln" and len(changed) == len(data) and random.random() < 0.8 else changed
-    restructure = {"onnx": _onnx, "kiln": _kiln, "nnpackage": _package, "pt2": _exported, "gguf": _gguf}.get(
-        kind, _flatbuffer
-    )
+    restructure = {
+        "tensorflow": _tensorflow,
+        "onnx": _onnx,
+        "kiln": _kiln,
+        "nnpackage": _package,
+        "pt2": _exported,
+        "gguf": _gguf,
+    }.get(kind, _flatbuffer)
     while True:
         try:
             return restructure(data, random)
@@ -251,6 +261,49 @@ def _change_field(messages, random):
         content[at] = _scalar(content[at], random, peers)
     else:
         setattr(message, field.name, _scalar(content, random, peers))
+
+
+def _tensorflow(data, random):
+    main, functions = messages.read_graph(messages.Message(memoryview(data)))
+    bodies = {"": main, **{name: each.nodes for name, each in functions.items()}}
+    for _ in _repeats(random):
+        body, at = random.choice([(body, at) for body in bodies.values() for at in range(len(body))])
+        body[at] = _changed_node(body[at], body, random)
+
+    def encoded(body):
+        write = tensorflow_graphs.node
+        return [write(x.name, x.operator, *x.inputs, *(f"^{name}" for name in x.controls), **x.encoded) for x in body]
+
+    library = [
+        tensorflow_graphs.function(key, f.parameters, f.results, *encoded(f.nodes)) for key, f in functions.items()
+    ]
+    return tensorflow_graphs.graph(*encoded(main), functions=library)
+
+
+def _changed_node(node, body, random):
+    choice, importer = random.random(), table.importers().get(node.operator)
+    if choice < 0.2:
+        steering = (*flow.SWITCHES, *flow.ENTERS, *flow.EXITS, *flow.MERGES, *flow.NEXT_ITERATIONS, "While", "Case")
+        return dataclasses.replace(
+            node, operator=random.choice(random.choice((steering, *[sorted(table.importers())] * 3)))
+        )
+    if choice < 0.45:
+        inputs, peers = list(node.inputs), [name for other in body for name in other.inputs]
+        if inputs and random.random() < 0.7:
+            inputs[random.randrange(len(inputs))] = random.choice(peers)
+        else:
+            _change_list(inputs, random, random.choice(peers))
+        return dataclasses.replace(node, inputs=inputs)
+    name = random.choice([*node.encoded, *(importer.signature.parameters if importer else ())])
+    content = node.attribute(name) if name in node.encoded else random.choice((1, 1.0, True, "", (1, 1, 1, 1)))
+    if isinstance(content, np.ndarray):
+        content = changed_array(content, random)
+    elif name == "dtype":
+        content = random.choice(_DTYPES.split())
+    else:
+        _change_tree(holder := [list(content) if isinstance(content, tuple) else content], random)
+        [content] = holder
+    return dataclasses.replace(node, encoded={**node.encoded, name: tensorflow_graphs.attribute(content)})
 
 
 def _unpacked(data):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 import tensorkiln
-from support import pt2_files, saved_models
+from support import pt2_files, saved_models, tensorflow_graphs
 from support.caps import capped_memory
 from support.damage import changed_array, damaged, format_of, zipped
 from tensorkiln.system.faults import InternalError
@@ -54,6 +54,7 @@ def small_samples():
     samples = {name: Sample(name, *make()) for name, make in made.items()}
     for name in pt2_files.INPUTS:
         samples[name] = Sample(name, (pt2_files.DATA / f"{name}.pt2").read_bytes(), next(pt2_files.runs(name))[0])
+    samples |= {make.__name__: Sample(make.__name__, *make()) for make in tensorflow_graphs.MAKERS}
     packages = [as_package(samples["circle_norm"], 2), as_package(samples["tflite_mixture"])]
     return [*samples.values(), *packages, *map(as_kiln, [*samples.values(), packages[0]])]
 

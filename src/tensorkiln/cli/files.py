@@ -18,6 +18,7 @@ from tensorkiln.system.destinations import check_suffix
 
 STANDARD_INPUT = "-"
 _ARRAY_MAGIC, _ARCHIVE_MAGIC = np.lib.format.MAGIC_PREFIX, b"PK"
+_SOUND_MAGIC = b"RIFF"  # a model that decodes a WAV file takes its bytes as a string
 _UNNAMED_KEY = "arr_0"  # what `numpy.savez` calls a positional array
 
 
@@ -54,6 +55,8 @@ def split_argument(argument: str) -> tuple[str | None, str]:
 def _read_file(path: str) -> Mapping[str | None, Array]:
     try:
         with open(path, "rb") as file:
+            if file.peek().startswith(_SOUND_MAGIC):
+                return {None: np.array(file.read(), object)}
             if not file.peek().startswith((_ARRAY_MAGIC, _ARCHIVE_MAGIC)):
                 raise ValueError("it is not a .npy or .npz file")
             content = np.load(file, allow_pickle=False)
@@ -78,6 +81,8 @@ def to_feeds(given: Iterable[GivenArray], ports: Sequence[Port]) -> dict[str, An
                 raise unnamed_input(item.path, ports)
             name = ports[0].name
         port = by_name.get(name)
+        if port and item.array.dtype == STRING and port.dtype != STRING:
+            raise InputError(f"cannot read {item.path}: it is not a .npy or .npz file")
         array = _from_stored(item.array, port.dtype) if port and port.dtype else item.array
         if port and port.kind.endswith("sequence"):
             feeds.setdefault(name, []).append(array)

@@ -11,6 +11,7 @@ from tensorkiln.cli import files
 from tensorkiln.cli.summaries import Summary
 from tensorkiln.errors import InputError
 from tensorkiln.ir.program import Port
+from tensorkiln.ir.types import STRING
 from tensorkiln.model.preprocessing.declared import SAMPLE_RATES, Fitting
 from tensorkiln.model.preprocessing.geometry import Placement
 from tensorkiln.model.preprocessing.metadata import Metadata
@@ -87,6 +88,9 @@ class MediaInputs:
 
         [(name, path, (samples, file_rate))] = self.sounds
         port = _sound_port(inputs if name else free, name, path)
+        if port.dtype == STRING:
+            yield files.to_feeds([*given, *files.read_inputs([f"{port.name}={path}"])], inputs)
+            return
         parts, rate = fit_sound(samples, file_rate, port, rate or _rate_among(given), metadata)
         self.summaries.append({"name": port.name, "file": path, "sample_rate": rate, "windows": len(parts)})
         for part in parts:

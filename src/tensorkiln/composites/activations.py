@@ -12,6 +12,7 @@ from tensorkiln.ir.graph import Value
 from tensorkiln.ir.types import INT64
 
 Options = ParamSpec("Options")
+SELU_ALPHA, SELU_GAMMA = 1.6732632423543772, 1.0507009873554805
 
 
 def rounds_once(formula: Callable[Concatenate[Value, Options], Value]) -> Callable[Concatenate[Value, Options], Value]:

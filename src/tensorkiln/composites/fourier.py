@@ -16,6 +16,7 @@ from tensorkiln.ir.graph import Value
 from tensorkiln.ir.symbols import Size
 from tensorkiln.ir.types import FLOAT64, DType
 
+MEL_KNEE_HERTZ = 700
 _LONGEST_DIRECT = 256  # up to here, one product with the whole table beats two stages and their transposes
 
 

@@ -9,6 +9,8 @@ from tensorkiln.ir import symbols
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.types import FLOAT32
 
+_CUBIC_STEPS = 1024
+
 
 def _stretches(x: Value, size: Value) -> dict[int, resize.Stretch]:
     sizes = builder.sizes(size)
@@ -27,15 +29,30 @@ def _coordinates(stretch: resize.Stretch, align_corners: bool, offset: float) ->
 
 
 def bilinear(x: Value, size: Value, *, align_corners: bool = False, half_pixel_centers: bool = False) -> Value:
+    return resize.interpolate(x, _centres(x, size, align_corners, half_pixel_centers), resize.Filter())
+
+
+def bicubic(x: Value, size: Value, *, align_corners: bool = False, half_pixel_centers: bool = False) -> Value:
+    """TensorFlow looks the weights up in a table, so its coordinates are rounded."""
+    axes = {}
+    for axis, (stretch, centres) in _centres(x, size, align_corners, half_pixel_centers).items():
+        whole = builder.floor(centres)
+        axes[axis] = stretch, whole + builder.elementwise("round", (centres - whole) * _CUBIC_STEPS) / _CUBIC_STEPS
+    kernel = resize.Filter(-0.5, exclude_outside=True) if half_pixel_centers else resize.Filter(-0.75)
+    return resize.interpolate(x, axes, kernel)
+
+
+def _centres(
+    x: Value, size: Value, align_corners: bool, half_pixel_centers: bool
+) -> dict[int, tuple[resize.Stretch, Value]]:
     if align_corners and half_pixel_centers:
         raise ModelError("align_corners and half_pixel_centers exclude each other")
     offset = 0.5 * half_pixel_centers
-    axes = {
+    return {
         axis: (stretch, _coordinates(stretch, align_corners, offset) - offset)
         for axis, stretch in _stretches(x, size).items()
         if not stretch.is_identity
     }
-    return resize.interpolate(x, axes, resize.Filter())
 
 
 def nearest(x: Value, size: Value, *, align_corners: bool = False, half_pixel_centers: bool = False) -> Value:

@@ -85,7 +85,7 @@ def fake_quantize(x: Value, low: Value, high: Value, bits: int, narrow_range: bo
     """Rounds to the steps of a float32 range, which moves so that zero is one of them. Halves round up."""
     if not 2 <= bits <= 16:
         raise ModelError(f"{bits} bits cannot span a range")
-    steps = 2**bits - 1 - narrow_range
+    steps = (1 << bits) - 1 - narrow_range
     scale = (high - low) / steps
     zero = builder.clip(builder.floor(-low / scale + 0.5), 0, steps)
     lowest, highest = -zero * scale, (steps - zero) * scale

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tensorkiln.builder.algebra import reduce
+from tensorkiln.builder.algebra import mean, reduce
 from tensorkiln.builder.basics import apply, cast, clip, equal, fixed, maximum, narrowed, tensor, where, widened
 from tensorkiln.builder.shapes import along, full, gather, iota, pad, reshape, transpose
 from tensorkiln.errors import ModelError
@@ -109,6 +109,12 @@ def average_pool(x: Value, window: Window, counted: Window | None = None) -> Val
     if _trimmed(clipped, spatial).is_padded:
         count = maximum(sum_pool(full((1, *spatial, 1), 1, total.dtype), clipped), 1)
     return narrowed(total * (1 / count), x.dtype)
+
+
+def mean_pool(x: Value, window: Window) -> Value:
+    """As `average_pool`, but a window that is the whole image becomes a reduction."""
+    is_whole = window.taps == x.shape[1:-1] == window.spans and not window.is_padded
+    return mean(x, range(1, x.rank - 1)) if is_whole else average_pool(x, window)
 
 
 def tap_positions(window: Window, spatial: Shape) -> list[Value]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.source import Source
+from tensorkiln.formats.tensorflow import is_tensorflow
 from tensorkiln.formats.tflite import IDENTIFIERS
 from tensorkiln.formats.torch import is_archive
 from tensorkiln.ir.program import Program
@@ -37,6 +38,7 @@ FORMATS = (
     ),
     Format(".kiln", lambda source: is_container(source.data), "kiln.reader:read_kiln"),
     Format("TFLite", lambda source: bytes(source.data[4:8]) in IDENTIFIERS, "tflite.reader:read_source", True),
+    Format("TensorFlow", is_tensorflow, "tensorflow.reader:read_tensorflow"),
     Format("ONNX", lambda source: True, "onnx.reader:read_onnx"),  # it has no mark of its own
 )
 

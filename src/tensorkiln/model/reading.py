@@ -15,6 +15,7 @@ from tensorkiln import formats
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.formats.configs import Configs
 from tensorkiln.formats.source import Location, Source
+from tensorkiln.formats.tensorflow import SAVED_MODEL_FILES, saved_model_refusal
 from tensorkiln.ir.program import Port, Program
 from tensorkiln.ir.symbols import LARGEST_EXTENT
 from tensorkiln.model.cutting import choose_inputs, choose_outputs, inner_ports
@@ -99,6 +100,8 @@ def open_source(location: Location) -> Source:
         return Source(location)
     except ModelError as error:
         name = os.fsdecode(location) if isinstance(location, str | os.PathLike) else ""
+        if name and any(os.path.isfile(os.path.join(name, file)) for file in SAVED_MODEL_FILES):
+            raise saved_model_refusal(name) from None
         if os.path.isdir(name) or (
             (match := _REPOSITORY.fullmatch(name)) and (match[1] or not os.path.exists(match[2]))
         ):

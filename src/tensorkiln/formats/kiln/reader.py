@@ -11,6 +11,7 @@ from tensorkiln.formats.importer import checked
 from tensorkiln.formats.native import table as native
 from tensorkiln.formats.onnx import nodes as onnx_nodes
 from tensorkiln.formats.source import Source
+from tensorkiln.formats.tensorflow import nodes as tensorflow_nodes
 from tensorkiln.formats.tflite import nodes as tflite_nodes
 from tensorkiln.formats.tflite import state as tflite_state
 from tensorkiln.formats.torch import nodes as torch_nodes
@@ -28,6 +29,7 @@ _RESTORERS: dict[str, Callable[[Mapping[str, Any], tuple[bool, ...], int], Unres
     onnx_nodes.KIND: onnx_nodes.restore,
     tflite_nodes.KIND: tflite_nodes.restore,
     tflite_state.KIND: tflite_state.restore,
+    tensorflow_nodes.KIND: tensorflow_nodes.restore,
     torch_nodes.KIND: torch_nodes.restore,
     native.KIND: native.restore,
     native.CUSTOM_KIND: native.restore_by_name,

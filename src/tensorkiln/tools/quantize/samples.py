@@ -24,7 +24,7 @@ from tensorkiln.tasks.vision.viewer import side_inputs
 Feeds = dict[str, Any]
 Progress = Callable[[str, int, int], None]
 
-_ARRAY_SUFFIXES = (".npy", ".npz")
+_ARRAY_SUFFIXES, _SOUND_SUFFIX = (".npy", ".npz"), ".wav"
 _MADE_UP_EXTENT = 32
 
 
@@ -56,9 +56,9 @@ class Samples:
         blanks, settings = set(), set()
         for path, (_, feeds) in zip(self.paths, self.stream("Checking the samples"), strict=True):
             arrays = [np.asarray(feeds[name]) for name in sorted(feeds)]
-            contents = [(array.shape, array.tobytes()) for array in arrays]
+            contents = [(array.shape, _content(array)) for array in arrays]
             distinct.setdefault(hashlib.sha256(pickle.dumps(contents)).digest(), path)
-            settings.add(tuple(array.tobytes() for array in arrays if array.size == 1))
+            settings.add(tuple(_content(array) for array in arrays if array.size == 1))
             if decode_picture(path).getcolors(1) if is_picture(path) else all(map(_is_uniform, arrays)):
                 blanks.add(path)
         telling = [path for path in distinct.values() if path not in blanks or len(settings) > 1]
@@ -98,6 +98,10 @@ class Samples:
                     if list(content) != ["arr_0"] or len(names) != 1:
                         return dict(content)
                     content = content["arr_0"]
+        elif path.suffix.lower() == _SOUND_SUFFIX:
+            if [port.dtype for port in self.ports] != [STRING]:
+                raise InputError("only a model that decodes WAV files takes them as samples: use .npz files")
+            content = np.array(path.read_bytes(), object)
         elif self.pictures:
             content = read_picture(path, self.pictures)
             feeds = {self.pictures.name: content, **side_inputs(self.ports, self.pictures.layout, content.shape)}
@@ -106,6 +110,10 @@ class Samples:
         if len(names) != 1:
             raise InputError(f"it is one array, but the model takes {', '.join(map(repr, names))}: use .npz files")
         return {names[0]: content}
+
+
+def _content(array: Array) -> bytes:
+    return hashlib.sha256(repr(array.tolist()).encode()).digest() if array.dtype == STRING else array.tobytes()
 
 
 def _is_uniform(array: Array) -> bool:
@@ -121,7 +129,8 @@ def list_samples(folder: str | os.PathLike[str]) -> list[Path]:
         paths = sorted(path for path in Path(folder).iterdir() if not path.name.startswith("."))
     except OSError as error:
         raise InputError(f"cannot read the folder {os.fsdecode(folder)}: {error.strerror}") from None
-    if not (paths := [path for path in paths if path.suffix.lower() in _ARRAY_SUFFIXES + PICTURE_SUFFIXES]):
+    sounds = [path for path in paths if path.suffix.lower() == _SOUND_SUFFIX]
+    if not (paths := [path for path in paths if path.suffix.lower() in _ARRAY_SUFFIXES + PICTURE_SUFFIXES] or sounds):
         raise InputError(f"{os.fsdecode(folder)} holds no samples: there is no .npz, .npy or image file in it")
     return paths
 

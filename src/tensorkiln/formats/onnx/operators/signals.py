@@ -12,8 +12,6 @@ from tensorkiln.formats.onnx.table import imports
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.types import FLOAT64
 
-_MEL_KNEE_HERTZ = 700
-
 
 @imports("DFT")
 def dft(
@@ -101,9 +99,9 @@ def mel_weight_matrix(
 
     edges = bin_of(builder.stack([lower, upper], 0))
     require_all((edges >= 0) & (edges <= length // 2), "an edge of the mel bands is outside the spectrum")
-    low, high = (builder.elementwise("log1p", hertz / _MEL_KNEE_HERTZ) for hertz in (lower, upper))
+    low, high = (builder.elementwise("log1p", hertz / fourier.MEL_KNEE_HERTZ) for hertz in (lower, upper))
     places = builder.cast(builder.iota(bands + 2), FLOAT64)
-    spaced = builder.elementwise("expm1", places * ((high - low) / (bands + 2)) + low) * _MEL_KNEE_HERTZ
+    spaced = builder.elementwise("expm1", places * ((high - low) / (bands + 2)) + low) * fourier.MEL_KNEE_HERTZ
     corners = bin_of(spaced)
     left, peak, right = (builder.narrow(corners, 0, start, bands) for start in range(3))
     bins = builder.unsqueeze(builder.cast(builder.iota(length // 2 + 1), FLOAT64), 1)

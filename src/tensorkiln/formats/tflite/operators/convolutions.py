@@ -105,9 +105,7 @@ def average_pool(
 ) -> Value:
     require_real(x)
     window = window_over(x.shape, padding, (filter_height, filter_width), (stride_h, stride_w))
-    if window.taps == x.shape[1:3] and not window.is_padded:
-        return builder.mean(x, (1, 2))
-    return windows.average_pool(x, window)
+    return windows.mean_pool(x, window)
 
 
 @imports("L2_POOL_2D")

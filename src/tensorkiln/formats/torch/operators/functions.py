@@ -53,7 +53,7 @@ _FORMULAS: dict[str, Callable[[Value], Value]] = {
     "rad2deg": lambda x: x * (180 / math.pi),
     "relu": activations.relu,
     "relu6": lambda x: builder.clip(x, 0, 6),
-    "selu": lambda x: activations.selu(x, 1.6732632423543772, 1.0507009873554805),
+    "selu": lambda x: activations.selu(x, activations.SELU_ALPHA, activations.SELU_GAMMA),
     "mish": activations.mish,
     "hardswish": activations.hard_swish,
     "hardsigmoid": activations.hard_sigmoid,
