@@ -53,7 +53,7 @@ def take_frames(program: Program, chosen: Configured) -> None:
 
 
 class _Preprocessor:
-    """Does what `fit_picture` does, but rounds no pixel. Planes are float32, of the shape (..., height, width)."""
+    """Does what `fit_picture` does, by the input's `resampling`. Planes are float32: (..., height, width)."""
 
     def __init__(self, build: NativeBuilder, wanted: PictureInput, frame: Value) -> None:
         self._build, self._wanted, self._frame = build, wanted, frame
@@ -86,10 +86,11 @@ class _Preprocessor:
         def clamped(size: Operand, most: Operand) -> Value:
             return self._clip(size, 1, most)
 
-        size, fitting = (height, width), self._wanted.fitting
+        size, fitting, multiple = (height, width), self._wanted.fitting, self._wanted.resampling.multiple
         if isinstance(self._wanted.layout.size[0], str):
-            return place(size, within_edges(size, fitting.edges, clamped) if fitting.edges else size, "stretch")
-        return place(size, self._wanted.layout.size, fitting.resize, fitting.share, clamped)
+            canvas = within_edges(size, fitting.edges, clamped, multiple) if fitting.edges else size
+            return place(size, canvas, "stretch")
+        return place(size, self._wanted.layout.size, fitting.resize, fitting.share, clamped, truncates=bool(multiple))
 
     def _unpacked(self) -> tuple[Placement, list[Value]]:
         placement = self._place(*self._extents(-3, -2))
@@ -121,13 +122,18 @@ class _Preprocessor:
         build, (height, width) = self._build, placement.target.size
         for axis, start, count in zip((-3, -2), window.start, window.size, strict=True):
             pixels = build("narrow", pixels, start, count, axis=axis)
-        pixels = self._along(self._along(build("cast", pixels, dtype="float32"), -3, height), -2, width)
+        pixels, passes = build("cast", pixels, dtype="float32"), [(-3, height), (-2, width)]
+        rounds = self._wanted.resampling.rounds and channels == 3
+        for axis, length in passes[::-1] if rounds else passes:
+            pixels = self._along(pixels, axis, length)
+            pixels = build("floor", pixels + 0.5) if rounds else pixels
         return [build("gather", pixels, at, axis=-1) for at in range(channels)]
 
     def _along(self, x: Value, axis: int, length: Operand) -> Value:
-        plain = {} if self._wanted.antialiases else {"antialias": False}
-        resized = self._build("resize", x, length, axis=axis, cubic=self._wanted.fitting.is_cubic, **plain)
-        return self._clip(resized, 0.0, 255.0) if self._wanted.fitting.is_cubic else resized
+        is_cubic = self._wanted.fitting.is_cubic
+        plain = {} if self._wanted.resampling.antialiases or is_cubic else {"antialias": False}
+        resized = self._build("resize", x, length, axis=axis, cubic=is_cubic, **plain)
+        return self._clip(resized, 0.0, 255.0) if is_cubic else resized
 
     def _padded(self, plane: Value, placement: Placement) -> Value:
         if not self._wanted.fitting.resize.startswith("letterbox") or isinstance(self._wanted.layout.size[0], str):

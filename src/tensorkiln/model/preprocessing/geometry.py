@@ -37,20 +37,28 @@ def _clamped(size: int, most: int) -> int:
     return max(1, min(size, most))
 
 
-def _scaled(size: Any, above: Any, below: Any) -> Any:
-    return (size * above + below // 2) // below
+def _scaled(size: Any, above: Any, below: Any, *, truncates: bool = False) -> Any:
+    return (size * above if truncates else size * above + below // 2) // below
 
 
 def _centre(size: Pair, within: Pair) -> Window:
     return Window(((within[0] - size[0]) // 2, (within[1] - size[1]) // 2), size)
 
 
-def place(picture: Pair, canvas: Pair, resize: str, share: Pair = (1, 1), clamped: Clamp = _clamped) -> Placement:
-    """Only the central `share` of the source window is used."""
+def place(
+    picture: Pair,
+    canvas: Pair,
+    resize: str,
+    share: Pair = (1, 1),
+    clamped: Clamp = _clamped,
+    *,
+    truncates: bool = False,
+) -> Placement:
+    """Only the central `share` of the source window is used. A side is rounded, unless it `truncates`."""
 
     def largest(outline: Pair, within: Pair) -> Pair:
         """The size that has the outline's proportions."""
-        height, width = _scaled(outline[0], within[1], outline[1]), _scaled(outline[1], within[0], outline[0])
+        height, width = (_scaled(outline[at], within[1 - at], outline[1 - at], truncates=truncates) for at in (0, 1))
         return clamped(height, within[0]), clamped(width, within[1])
 
     taken = largest(canvas, picture) if resize == "crop" else picture
@@ -63,12 +71,16 @@ def place(picture: Pair, canvas: Pair, resize: str, share: Pair = (1, 1), clampe
     return Placement(picture, source, canvas, Window((0, 0), target.size) if resize == "letterbox-corner" else target)
 
 
-def within_edges(picture: Pair, edges: tuple[int, int], clamped: Clamp = _clamped) -> Pair:
-    """The largest size of the picture's proportions whose shorter and longer edges are at most these."""
-    shortest, longest = edges
-    shorter = clamped(*picture)
-    height, width = (
-        clamped(clamped(_scaled(size, shortest, shorter), _scaled(size, longest, other)), longest)
-        for size, other in (picture, picture[::-1])
-    )
-    return height, width
+def within_edges(picture: Pair, edges: tuple[int, int], clamped: Clamp = _clamped, multiple: int | None = None) -> Pair:
+    """The largest size of the picture's proportions whose shorter and longer edges are at most these.
+
+    With a `multiple`, the sides are cut down to multiples of it.
+    """
+    (shortest, longest), shorter = edges, clamped(*picture)
+
+    def side(size: Any, other: Any) -> Any:
+        free = _scaled(size, shortest, shorter, truncates=bool(multiple))
+        whole = clamped(clamped(free, _scaled(size, longest, other)), longest)
+        return clamped(whole // multiple, longest) * multiple if multiple and multiple > 1 else whole
+
+    return side(*picture), side(*picture[::-1])

@@ -14,6 +14,7 @@ from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.configs import MODEL_CONFIG, PREPROCESSOR_CONFIG, TIMM_KEY
 from tensorkiln.ir.program import INPUTS_KEY
 from tensorkiln.model.preprocessing.declared import Declared, Fitting
+from tensorkiln.model.preprocessing.detectors import RFDETR_KEY
 from tensorkiln.model.preprocessing.normalisations import PRESETS, Normalisation
 from tensorkiln.model.preprocessing.processors import from_timm, from_transformers
 
@@ -89,8 +90,12 @@ def _from_properties(properties: Metadata) -> Declared:
     """ONNX's `metadata_props`, with keys in lower case."""
     if TIMM_KEY in properties:
         return from_timm(json.loads(properties[TIMM_KEY]), Declared.origin)
+    if RFDETR_KEY in properties:
+        said = json.loads(properties[RFDETR_KEY])
+        normalisation = Normalisation.standardising(said["means"], said["stds"], said["pixel_scale"])
+        return Declared(normalisation=normalisation, channel_order="rgb", fitting=Fitting("stretch"))
     if properties.get("author") == "Ultralytics":
-        is_stretched = "detr" in properties.get("description", "").lower()
+        is_stretched = any("detr" in properties.get(key, "").lower() for key in ("description", "head"))
         resize = "crop" if properties.get("task") == "classify" else "stretch" if is_stretched else "letterbox"
         size = [int(side) for side in _numbers(properties.get("imgsz", ""))]
         fitting = Fitting(resize, size=(size[0], size[-1]) if size else None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from tensorkiln.errors import InputError
 from tensorkiln.ir.program import INPUTS_KEY, Port
 from tensorkiln.ir.types import FLOAT32, Array, DType, is_float
 from tensorkiln.model.preprocessing.declared import Declared, Fitting
-from tensorkiln.model.preprocessing.detectors import FAMILIES, Family, possible_heads
+from tensorkiln.model.preprocessing.detectors import FAMILIES, Family, Resampling, possible_heads
 from tensorkiln.model.preprocessing.geometry import Placement, place, within_edges
 from tensorkiln.model.preprocessing.metadata import UNTOLD, Metadata, declared_for
 from tensorkiln.model.preprocessing.normalisations import PRESETS, PRESETS_TEXT, Normalisation
@@ -78,18 +78,19 @@ class PictureInput:
     """What declares the normalisation, if that is where it comes from."""
     step: float
     zero_point: int
-    antialiases: bool = True
+    resampling: Resampling = field(default_factory=Resampling)
 
     def placed(self, picture: tuple[int, int]) -> Placement:
         """A height or a width that the model leaves open follows the picture's proportions, or else its size."""
         (height, width), (rows, columns), fitting = self.layout.size, picture, self.fitting
+        multiple = self.resampling.multiple
         if fitting.edges and isinstance(height, str) and isinstance(width, str):
-            height, width = within_edges(picture, fitting.edges)
+            height, width = within_edges(picture, fitting.edges, multiple=multiple)
         if isinstance(height, str):
             height = rows if isinstance(width, str) else max(1, round(rows * width / columns))
         if isinstance(width, str):
             width = max(1, round(columns * height / rows))
-        return place(picture, (height, width), fitting.resize, fitting.share)
+        return place(picture, (height, width), fitting.resize, fitting.share, truncates=bool(multiple))
 
     def encode(self, pixels: Array) -> Array:
         """From RGB or grey pixels of the input's own size, channels last."""
@@ -152,8 +153,8 @@ def picture_input(
 def _evident_family(outputs: Sequence[Port], layout: Layout, metadata: Metadata | None) -> Family:
     heads = possible_heads(outputs, layout.size, metadata or {})
     heads = [head for head in heads[:1] if head in _FIRST_RELEASE_HEADS] if metadata is None else heads
-    families = {FAMILIES[head] for head in heads}
-    return families.pop() if len(families) == 1 else _NO_DETECTOR
+    preparations = {(FAMILIES[head].resize, FAMILIES[head].normalisation) for head in heads}
+    return Family(*preparations.pop()) if len(preparations) == 1 else _NO_DETECTOR
 
 
 def _usual_order(

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from tensorkiln.tasks.vision.detector import Detector
 
 Labels: TypeAlias = str | os.PathLike[str] | Sequence[str] | Mapping[int, str]
-THRESHOLD, OVERLAP = 0.4, 0.45
+THRESHOLD = 0.4
 
 
 def load_detector(
@@ -22,7 +22,7 @@ def load_detector(
     labels: Labels | None = None,
     head: str | None = None,
     threshold: float = THRESHOLD,
-    overlap: float = OVERLAP,
+    overlap: float | None = None,
     size: int | tuple[int, int] | None = None,
     **options: Any,
 ) -> Detector:
@@ -33,7 +33,8 @@ def load_detector(
         labels: the classes' names, or a file of them; by default the model's own, if it has any.
         head: how the outputs are read, such as "yolov8" or "detr", for a model that does not make that plain.
         threshold: the least score of a box.
-        overlap: of two boxes of a class that overlap by more (intersection over union), the better is kept.
+        overlap: of two boxes of a class that overlap by more (intersection over union), the better is kept. By
+            default as in the model's library: 0.7 for Ultralytics' files and YOLO-NAS, and otherwise 0.45.
         size: the side, or the height and width, for a model that leaves them open.
         options: those of `Preprocessing`, such as `frames="nv12"` and `normalise=`, and those of `load`.
     """

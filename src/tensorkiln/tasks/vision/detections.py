@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from tensorkiln.ir.types import FLOAT32, Array
-from tensorkiln.model.preprocessing.geometry import Placement
-from tensorkiln.tasks.vision.heads import Candidates
+from tensorkiln.model.preprocessing.detectors import Family
+from tensorkiln.model.preprocessing.geometry import Placement, Window
+from tensorkiln.tasks.vision.heads import Candidates, Masks
 
 Box = tuple[float, float, float, float]
 
@@ -46,29 +47,48 @@ class Detection:
 
 
 def in_picture(
-    found: Candidates, prototypes: Array | None, placement: Placement, labels: Mapping[int, str]
-) -> list[Detection]:
+    found: Candidates, masks: Masks | None, placement: Placement, family: Family, labels: Mapping[int, str]
+) -> Iterator[Detection]:
     """Those that have any part in it."""
-    source, target = placement.source, placement.target
-    scale = np.divide(source.size, target.size)[::-1]
-    shift = source.start[::-1] - scale * target.start[::-1]
-    outlines = found.boxes.reshape(-1, 2, 2) if found.angles is None else _turned(found.boxes, found.angles)
-    outlines = outlines * scale + shift
-    ends = outlines if found.angles is None else np.stack([outlines.min(1), outlines.max(1)], 1)
-    boxes, detections = ends.clip(0, placement.picture[::-1]).reshape(-1, 4).tolist(), []
+    (scale, shift), size = _way_back(placement, family.way_back), placement.picture[::-1]
+    outlines = ends = found.boxes.reshape(-1, 2, 2) * scale + shift
+    if found.angles is not None:
+        is_upright = _keeps_proportions(placement)  # and then it stays a rectangle
+        outlines = _turned(ends.reshape(-1, 4) if is_upright else found.boxes, found.angles)
+        outlines = outlines if is_upright else outlines * scale + shift
+        ends = np.stack([outlines.min(1), outlines.max(1)], 1)
+    boxes = ends.clip(0, size).reshape(-1, 4).tolist()
     for at, (box, index, score) in enumerate(zip(boxes, found.classes.tolist(), found.scores.tolist(), strict=True)):
-        if box[0] < box[2] and box[1] < box[3]:
-            extras = {} if found.angles is None else {"corners": outlines[at]}
-            if found.keypoints is not None:
-                extras["keypoints"] = np.hstack(
-                    [found.keypoints[at, :, :2] * scale + shift, found.keypoints[at, :, 2:]]
-                )
-            if found.coefficients is not None and prototypes is not None:
-                extras["mask"] = _mask(
-                    np.tensordot(found.coefficients[at], prototypes, 1), box, placement, scale, shift
-                )
-            detections.append(Detection(labels.get(index), index, score, tuple(box), **extras))
-    return detections
+        if not (box[0] < box[2] and box[1] < box[3]):
+            continue
+        extras = {} if found.angles is None else {"corners": outlines[at]}
+        if found.keypoints is not None:
+            points = found.keypoints[at]
+            extras["keypoints"] = np.hstack([(points[:, :2] * scale + shift).clip(0, size), points[:, 2:]])
+        if found.coefficients is not None and masks is not None:
+            plane = Image.fromarray(np.tensordot(found.coefficients[at], masks.prototypes, 1).astype(FLOAT32))
+            placed = _unpadded(plane, placement) if masks.are_ultralytics else (plane, placement)
+            extras["mask"] = _mask(*placed, box if masks.are_cut_to_boxes else (0, 0, *size), family.way_back)
+            if masks.are_ultralytics and not extras["mask"].any():
+                continue
+        yield Detection(labels.get(index), index, score, tuple(box), **extras)
+
+
+def _keeps_proportions(placement: Placement) -> bool:
+    """But for the rounding of a side."""
+    (height, width), (rows, columns) = placement.source.size, placement.target.size
+    return bool(abs(height * columns - width * rows) < max(height, width))
+
+
+def _way_back(placement: Placement, way: str) -> tuple[Array, Array]:
+    """The scale and the shift that bring an x and a y from the input to the picture."""
+    source, target = placement.source, placement.target
+    scale, start = np.divide(source.size, target.size), np.array(target.start, float)
+    if way != "exact" and _keeps_proportions(placement):
+        scale[:] = np.divide(source.size, placement.canvas).max()
+        if way == "centred" and (start == np.subtract(placement.canvas, target.size) // 2).all():
+            start = (placement.canvas - source.size / scale) / 2
+    return scale[::-1], (source.start - scale * start)[::-1]
 
 
 def _turned(boxes: Array, angles: Array) -> Array:
@@ -78,13 +98,24 @@ def _turned(boxes: Array, angles: Array) -> Array:
     return np.asarray(centres[:, None] + np.stack([along + across, along - across, -along - across, across - along], 1))
 
 
-def _mask(logits: Array, box: Box, placement: Placement, scale: Array, shift: Array) -> Array:
+def _unpadded(logits: Image.Image, placement: Placement) -> tuple[Image.Image, Placement]:
+    """Enlarged until the padding is of whole cells."""
+    target = placement.target
+    cell = math.gcd(max(1, placement.canvas[0] // logits.height), *target.start, *target.size)
+    (top, left), (rows, columns), whole = (
+        [side // cell for side in pair] for pair in (target.start, target.size, placement.canvas)
+    )
+    part = logits.resize((whole[1], whole[0]), Image.Resampling.BILINEAR).crop((left, top, left + columns, top + rows))
+    return part, replace(placement, canvas=target.size, target=Window((0, 0), target.size))
+
+
+def _mask(logits: Image.Image, placement: Placement, box: Box, way_back: str) -> Array:
     """The logits cover the input. Only the pixels within the box are interpolated."""
     mask, (left, top, right, bottom) = np.zeros(placement.picture, bool), map(math.ceil, box)
     if left < right and top < bottom:
+        scale, shift = _way_back(placement, way_back)
         ends = (np.array([[left, top], [right, bottom]]) - shift) / scale / placement.canvas[::-1]
-        x0, y0, x1, y1 = (ends.clip(0, 1) * logits.shape[::-1]).ravel().tolist()
-        plane = Image.fromarray(logits.astype(FLOAT32))
-        part = plane.resize((right - left, bottom - top), Image.Resampling.BILINEAR, (x0, y0, x1, y1))
+        x0, y0, x1, y1 = (ends.clip(0, 1) * logits.size).ravel().tolist()
+        part = logits.resize((right - left, bottom - top), Image.Resampling.BILINEAR, (x0, y0, x1, y1))
         mask[top:bottom, left:right] = np.asarray(part) > 0
     return mask

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,11 @@ import numpy as np
 from tensorkiln.errors import InputError, UnsupportedError
 from tensorkiln.ir.program import HEAD_KEY, Port, Program
 from tensorkiln.ir.types import Array
-from tensorkiln.model.preprocessing.detectors import FAMILIES, possible_heads
+from tensorkiln.model.preprocessing.detectors import FAMILIES, family_of, possible_heads
 from tensorkiln.model.preprocessing.geometry import Placement
 from tensorkiln.model.preprocessing.picture_input import takes_frames
 from tensorkiln.ops.unresolved import Unresolved
-from tensorkiln.tasks.vision import OVERLAP, THRESHOLD, Labels
+from tensorkiln.tasks.vision import THRESHOLD, Labels
 from tensorkiln.tasks.vision.classes import real_outputs
 from tensorkiln.tasks.vision.detections import Detection, in_picture
 from tensorkiln.tasks.vision.frames import Picture
@@ -31,6 +32,7 @@ _DECODERS: dict[str, Decoder] = {
     "yolox": grids.yolox,
     "yolov5": grids.yolov5,
     "yolov5-raw": grids.raw_grids,
+    "yolov6": grids.yolov5,
     "yolov7-raw": grids.raw_grids,
     "yolov7-nms": lists.yolov7,
     "yolov8": grids.yolov8,
@@ -39,6 +41,7 @@ _DECODERS: dict[str, Decoder] = {
     "dfine": lists.dfine,
     "detr": queries.detr,
     "rtdetr": queries.rtdetr,
+    "deformable-detr": queries.rtdetr,
     "rfdetr": queries.rtdetr,
     "rtdetr-ultralytics": queries.rtdetr_of_ultralytics,
 }
@@ -54,6 +57,7 @@ class Head:
         self.labels, self._ports = choose_labels(labels, subject.metadata), subject.outputs
         self._are_own = labels is None
         self.name = _choose_head(subject, name, self.labels)
+        self._family = family_of(self.name, subject.metadata)
         if self.name == "ssd" and self.labels and not self._are_own:
             self.labels = _ssd_labels(self.labels, subject.program)
         points = [int(number) for number in re.findall(r"\d{1,6}", subject.metadata.get("kpt_shape", ""))]
@@ -61,7 +65,11 @@ class Head:
         self._aligned: dict[int | None, Mapping[int, str]] = {None: self.labels}
 
     def decode(
-        self, arrays: Mapping[str, Array], placement: Placement, threshold: float = THRESHOLD, overlap: float = OVERLAP
+        self,
+        arrays: Mapping[str, Array],
+        placement: Placement,
+        threshold: float = THRESHOLD,
+        overlap: float | None = None,
     ) -> list[Detection]:
         """Best first."""
         outputs, count = real_outputs(arrays, self._ports), len(self.labels) or None
@@ -76,8 +84,10 @@ class Head:
             scores = found.candidates.scores
             passing = np.flatnonzero((scores >= threshold) & np.isfinite(scores))
             best = found.candidates[passing[np.argsort(-scores[passing], kind="stable")]]
-            best = suppressed(best, overlap) if found.are_overlapping else best
-            return in_picture(best, found.prototypes, placement, self._labels_for(found.class_count))[:MOST_BOXES]
+            if found.are_overlapping:
+                best = suppressed(best, self._family.overlap if overlap is None else overlap)
+            labels = self._labels_for(found.class_count)
+            return list(islice(in_picture(best, found.masks, placement, self._family, labels), MOST_BOXES))
 
     def _labels_for(self, count: int | None) -> Mapping[int, str]:
         if count not in self._aligned:
@@ -95,9 +105,10 @@ class Detector:
         labels: Labels | None = None,
         head: str | None = None,
         threshold: float = THRESHOLD,
-        overlap: float = OVERLAP,
+        overlap: float | None = None,
     ) -> None:
-        self._threshold, self._overlap = _share("threshold", threshold), _share("overlap", overlap)
+        self._threshold = _share("threshold", threshold)
+        self._overlap = None if overlap is None else _share("overlap", overlap)
         self.reader = Head(subject, labels, head)
         self.viewer = Viewer(subject, self.reader.name)
         """These two are for the project's tools."""
@@ -133,12 +144,8 @@ def _choose_head(subject: Subject, given: str | None, labels: Mapping[int, str])
             raise UnsupportedError(f"head={given!r}: it must be one of {', '.join(FAMILIES)}")
         return given
     heads = possible_heads(subject.outputs, subject.layout.size, subject.metadata)
-    if (
-        heads[:1] == ["yolox"]
-        and HEAD_KEY not in subject.metadata
-        and labels
-        and (extra := int((subject.outputs[0].shape or ())[-1]) - len(labels)) in (4, 5)
-    ):
+    may_be_transposed = heads[:1] == ["yolox"] and HEAD_KEY not in subject.metadata
+    if may_be_transposed and labels and (extra := int((subject.outputs[0].shape or ())[-1]) - len(labels)) in (4, 5):
         heads = ["yolov8" if extra == 4 else "yolox"]  # only YOLOX has a column for "any object"
     if len(heads) > 1:
         options = " or ".join(f"--head {head}" for head in heads)

@@ -17,12 +17,15 @@ from typing import Any
 from tensorkiln.errors import InputError
 from tensorkiln.formats.configs import MODEL_CONFIG
 from tensorkiln.ir.program import LABELS_KEY
+from tensorkiln.model.preprocessing.detectors import RFDETR_KEY
 from tensorkiln.tasks.vision import Labels
 
 _INDEXED = re.compile(r"(?!\d+:\d)([0-9]{1,9})(?:\s*[:,;=]\s*|[.)]?\s+)(.+)")  # but "4:3" is a name
 _QUANTITY = re.compile(r"([0-9]{1,9})\s+(\D.*)")
 _LONGEST_ENDING, _LONGEST_NAMES = 3, 1 << 22
 _IRREGULAR_PLURALS = {"person": "people", "man": "men", "woman": "women", "foot": "feet", "tooth": "teeth"}
+_COCO_IDS = 91
+_UNUSED_COCO_IDS = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 _BACKGROUND = re.compile(r"_*background_*|dummy|unlabell?ed|n/a|\?*", re.IGNORECASE)
 _SYNSET = re.compile(r"^n[0-9]{8}\s+")
 _QUOTED = re.compile(r"""(["'])(.*)\1,?""")
@@ -53,11 +56,11 @@ def _own_labels(metadata: Mapping[str, str]) -> Mapping[int, str]:
     try:
         if LABELS_KEY in metadata:
             return dict(enumerate(line.strip() for line in metadata[LABELS_KEY].rstrip().split("\n")))
-        config = json.loads(metadata.get(MODEL_CONFIG, "{}"))
-        is_listed = metadata.get("names", "").startswith(("{", "[")) and len(metadata["names"]) < _LONGEST_NAMES
-        names = (
-            ast.literal_eval(metadata["names"]) if is_listed else config.get("id2label") or config.get("label_names")
-        )
+        if metadata.get("names", "").startswith(("{", "[")) and len(metadata["names"]) < _LONGEST_NAMES:
+            names = ast.literal_eval(metadata["names"])
+        else:
+            config = json.loads(metadata.get(RFDETR_KEY) or metadata.get(MODEL_CONFIG, "{}"))
+            names = config.get("class_id_to_name") or config.get("id2label") or config.get("label_names")
         return {int(number): str(name) for number, name in _numbered(names or ())}
     except (AttributeError, MemoryError, RecursionError, SyntaxError, TypeError, ValueError) as error:
         warnings.warn(f"the model's own labels are malformed, and are left out: {error}", stacklevel=1)
@@ -139,6 +142,9 @@ def aligned_labels(labels: Mapping[int, str], count: int) -> Mapping[int, str]:
         return {number - 1: name for number, name in labels.items()}
     if (first, end, count) == (0, 1000, 1001):  # ImageNet as TensorFlow numbers it
         return {0: "background"} | {number + 1: name for number, name in labels.items()}
+    if count == _COCO_IDS and labels.get(0) == "person" and end in (count - len(_UNUSED_COCO_IDS), count - 1):
+        ids = [number for number in range(1, count) if end == count - 1 or number not in _UNUSED_COCO_IDS]
+        return {ids[number]: name for number, name in labels.items()}
     raise InputError(f"the labels are for {end} classes, but the model has {count}")
 
 

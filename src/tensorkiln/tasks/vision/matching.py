@@ -11,9 +11,8 @@ import numpy as np
 
 from tensorkiln.errors import InputError
 from tensorkiln.ir.types import Array
-from tensorkiln.model.preprocessing.detectors import possible_heads
+from tensorkiln.model.preprocessing.detectors import OVERLAP, possible_heads
 from tensorkiln.model.preprocessing.geometry import Placement, place
-from tensorkiln.tasks.vision import OVERLAP
 from tensorkiln.tasks.vision.detections import Detection
 from tensorkiln.tasks.vision.detector import Head
 from tensorkiln.tasks.vision.subject import Subject

@@ -27,7 +27,7 @@ def fit_picture(image: Image.Image, wanted: PictureInput) -> tuple[Array, Placem
     canvas = Image.new("RGB", (width, height), (PADDING,) * 3)
     kernel = Image.Resampling.BICUBIC if fitting.is_cubic else Image.Resampling.BILINEAR
     size = placement.target.size[::-1]
-    if wanted.antialiases:
+    if wanted.resampling.antialiases or fitting.is_cubic:
         part = part.resize(size, kernel)
     else:
         part = part.transform(size, Image.Transform.EXTENT, (0, 0, columns, rows), kernel)

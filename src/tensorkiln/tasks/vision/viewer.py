@@ -12,7 +12,7 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.ir.program import Port
 from tensorkiln.ir.types import Array
 from tensorkiln.model.model import Model
-from tensorkiln.model.preprocessing.detectors import FAMILIES
+from tensorkiln.model.preprocessing.detectors import family_of
 from tensorkiln.model.preprocessing.geometry import Placement
 from tensorkiln.model.preprocessing.options import Configured
 from tensorkiln.model.preprocessing.picture_input import Layout, PictureInput, picture_input
@@ -77,7 +77,7 @@ def frame_feeds(frame: Frame, wanted: PictureInput, others: Iterable[Port]) -> t
 
 def wanted_by(subject: Subject, head: str | None) -> PictureInput:
     wanted = picture_input(subject.program.inputs, subject.outputs, subject.preprocessing, subject.metadata, head)
-    return replace(wanted, antialiases=not head or FAMILIES[head].antialiases or wanted.fitting.is_cubic)
+    return replace(wanted, resampling=family_of(head, subject.metadata).resampling) if head else wanted
 
 
 def side_inputs(ports: Sequence[Port], layout: Layout, picture: tuple[int, ...]) -> dict[str, Array]:

@@ -67,14 +67,22 @@ class Candidates:
 
 
 @dataclass(frozen=True)
+class Masks:
+    prototypes: Array
+    """[count, height, width], which cover the input."""
+    are_cut_to_boxes: bool = True
+    are_ultralytics: bool = False
+    """It cuts the padding off before it resizes a mask, and leaves out a box whose mask is empty."""
+
+
+@dataclass(frozen=True)
 class Found:
     candidates: Candidates
     class_count: int | None = None
     """If the outputs tell."""
     are_overlapping: bool = False
     """Whether they still need suppression."""
-    prototypes: Array | None = None
-    """[count, height, width], which cover the input."""
+    masks: Masks | None = None
 
 
 Decoder = Callable[[Reading], Found]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from tensorkiln.ir.types import Array
-from tensorkiln.tasks.vision.heads import Found, Reading
+from tensorkiln.tasks.vision.heads import Found, Masks, Reading
 
 _POINT = 3
 
@@ -24,9 +24,8 @@ def extra_width(reading: Reading, columns: int) -> int:
 def with_extras(reading: Reading, found: Found, extras: Array, sides: Array) -> Found:
     """`sides` turn an x and a y into pixels."""
     if reading.head.endswith("-segment"):
-        return replace(
-            found, candidates=replace(found.candidates, coefficients=extras), prototypes=_prototypes(reading)
-        )
+        masks = Masks(_prototypes(reading), are_ultralytics=reading.head != "yolov5-segment")
+        return replace(found, candidates=replace(found.candidates, coefficients=extras), masks=masks)
     if reading.head.endswith("-obb"):
         return replace(found, candidates=replace(found.candidates, angles=extras[:, 0]))
     if not reading.head.endswith("-pose"):

@@ -39,6 +39,8 @@ def yolox(reading: Reading) -> Found:
     rows = reading.of_rank(3)[0][0]
     passing = places, classes, scores, count = _passing(reading, rows[:, 5:], rows[:, 4])
     if not are_fractions(rows[::_SAMPLED, :2]):
+        if (rows[:, 4] == 1).all():
+            raise reading.misfit("every cell is certain to hold an object, as with the head yolov6")
         return _decoded(reading, rows, passing, rows.shape[1])
     if not (strides := _strides(reading, len(rows))):
         raise reading.misfit(f"an input of the size {reading.canvas} does not have {len(rows)} cells")
@@ -64,10 +66,13 @@ def raw_grids(reading: Reading) -> Found:
 
 
 def boxes_and_scores(reading: Reading) -> Found:
-    """[1, cells, 4] of corners, and [1, cells, classes]."""
+    """[1, cells, 4] of corners, and [1, cells, classes]. A cell may give several classes."""
     boxes, table = sorted((array[0] for array in reading.of_rank(3)), key=lambda array: array.shape[1] != 4)
-    places, classes, scores, count = _passing(reading, table, None)
-    return Found(Candidates(boxes[places], classes, scores), count, are_overlapping=True)
+    reading.check_scores(table[::_SAMPLED])
+    if are_fractions(boxes[::_SAMPLED]):
+        raise reading.misfit("its boxes are not in pixels")
+    places, classes = np.nonzero(table >= reading.threshold)
+    return Found(Candidates(boxes[places], classes, table[places, classes]), table.shape[1], are_overlapping=True)
 
 
 def _by_anchor(grid: Array, size: tuple[int, int]) -> Array:
@@ -105,7 +110,8 @@ def _strides(reading: Reading, count: int) -> tuple[int, ...] | None:
 @functools.lru_cache(8)
 def _cells(canvas: tuple[int, int], strides: tuple[int, ...]) -> Array:
     """The column, the row and the stride of each."""
-    grids = [(np.indices([-(-size // stride) for size in canvas]).reshape(2, -1), stride) for stride in strides]
-    return np.vstack([np.stack([grid[1], grid[0], np.full_like(grid[0], stride)], 1) for grid, stride in grids]).astype(
-        FLOAT32
-    )
+    tables = []
+    for stride in strides:
+        row, column = np.indices([-(-size // stride) for size in canvas]).reshape(2, -1)
+        tables.append(np.stack([column, row, np.full_like(row, stride)], 1))
+    return np.vstack(tables).astype(FLOAT32)

@@ -10,6 +10,8 @@ from tensorkiln.tasks.vision.heads.extras import with_extras
 from tensorkiln.tasks.vision.heads.grids import boxes_and_scores
 
 _LARGEST_FRACTION = 2
+_MOST_INVERTED = 0.25
+"""The share of boxes whose far corner may come first. Of centres and sizes that are read as corners, most do."""
 
 
 def ssd(reading: Reading) -> Found:
@@ -24,8 +26,12 @@ def ssd(reading: Reading) -> Found:
 def yolo26(reading: Reading) -> Found:
     """[1, boxes, 6 + extras] of corners, score and class. A rotated box has its centre and size."""
     rows = reading.of_rank(3)[0][0]
-    rows = rows[rows[:, 4] >= reading.threshold]
-    sides = reading.sides if np.abs(rows[:, :4]).max(initial=0) < _LARGEST_FRACTION else np.ones(4, FLOAT32)
+    filled, rows = rows[rows[:, 4] > 0], rows[rows[:, 4] >= reading.threshold]
+    is_in_fractions = np.abs(filled[:, :4]).max(initial=0) < _LARGEST_FRACTION
+    inverted = (filled[:, 2:4] < filled[:, :2]).any(1).sum()
+    if is_in_fractions and reading.head == "yolo26" and inverted > _MOST_INVERTED * len(filled):
+        raise reading.misfit("its boxes are not corners, as with the head rtdetr-ultralytics")
+    sides = reading.sides if is_in_fractions else np.ones(4, FLOAT32)
     boxes = corners(rows[:, :4] * sides) if reading.head.endswith("-obb") else rows[:, :4] * sides
     return with_extras(reading, _listed(reading, boxes, rows[:, 5], rows[:, 4]), rows[:, 6:], sides[:2])
 
@@ -52,7 +58,8 @@ def yolonas(reading: Reading) -> Found:
 
 def dfine(reading: Reading) -> Found:
     """Classes, corners and scores, as the authors of D-FINE and RT-DETR export them."""
-    classes, scores = _classes_and_scores(*(array[0] for array in reading.of_rank(2)), is_swapped=False)
+    first, second = reading.of_rank(2)
+    classes, scores = _classes_and_scores(first[0], second[0], is_swapped=False)
     return _listed(reading, reading.of_rank(3)[0][0], classes, scores)
 
 

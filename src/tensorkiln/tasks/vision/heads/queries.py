@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
-from tensorkiln.ir.types import Array
-from tensorkiln.tasks.vision.heads import Candidates, Found, Reading, corners, sigmoid
+from tensorkiln.ir.types import FLOAT32, Array
+from tensorkiln.tasks.vision.heads import Candidates, Found, Masks, Reading, corners, sigmoid
 
 
 def detr(reading: Reading) -> Found:
@@ -19,8 +21,13 @@ def rtdetr(reading: Reading) -> Found:
     """A sigmoid, so that a query may give several classes. No more boxes are given than there are queries."""
     boxes, logits = _boxes_and_logits(reading)
     queries, classes = np.nonzero((table := sigmoid(logits)) >= reading.threshold)
+    best = np.argsort(-table[queries, classes], kind="stable")[: len(boxes)]
+    queries, classes = queries[best], classes[best]
     found = Candidates(boxes[queries], classes, table[queries, classes])
-    return Found(found[np.argsort(-found.scores, kind="stable")[: len(boxes)]], table.shape[1])
+    if not reading.head.endswith("-segment"):
+        return Found(found, table.shape[1])
+    found = replace(found, coefficients=np.eye(len(boxes), dtype=FLOAT32)[queries])  # each query has its own mask
+    return Found(found, table.shape[1], masks=Masks(reading.of_rank(4)[0][0], are_cut_to_boxes=False))
 
 
 def rtdetr_of_ultralytics(reading: Reading) -> Found:
