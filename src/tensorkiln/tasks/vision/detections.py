@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -80,6 +81,7 @@ def _keeps_proportions(placement: Placement) -> bool:
     return bool(abs(height * columns - width * rows) < max(height, width))
 
 
+@functools.lru_cache(16)
 def _way_back(placement: Placement, way: str) -> tuple[Array, Array]:
     """The scale and the shift that bring an x and a y from the input to the picture."""
     source, target = placement.source, placement.target

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -62,8 +62,7 @@ class Candidates:
     """Of the prototypes of masks."""
 
     def __getitem__(self, rows: Array) -> Candidates:
-        own = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(self, **{name: array[rows] for name, array in own.items() if array is not None})
+        return Candidates(**{name: array[rows] for name, array in vars(self).items() if array is not None})
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ Decoder = Callable[[Reading], Found]
 
 
 def corners(centred: Array) -> Array:
-    return np.hstack([centred[:, :2] - centred[:, 2:4] / 2, centred[:, :2] + centred[:, 2:4] / 2])
+    return np.concatenate([centred[:, :2] - (half := centred[:, 2:4] / 2), centred[:, :2] + half], 1)
 
 
 def are_fractions(coordinates: Array) -> bool:

@@ -45,7 +45,7 @@ def yolox(reading: Reading) -> Found:
     if not (strides := _strides(reading, len(rows))):
         raise reading.misfit(f"an input of the size {reading.canvas} does not have {len(rows)} cells")
     cells, raw = _cells(reading.canvas, strides)[places], rows[places]
-    centred = np.hstack([raw[:, :2] + cells[:, :2], np.exp(raw[:, 2:4])]) * cells[:, 2:]
+    centred = np.concatenate([raw[:, :2] + cells[:, :2], np.exp(raw[:, 2:4])], 1) * cells[:, 2:]
     return Found(Candidates(corners(centred), classes, scores), count, are_overlapping=True)
 
 
