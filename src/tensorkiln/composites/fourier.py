@@ -139,6 +139,14 @@ def _by_convolution(z: Value, sign: int) -> Value:
     return _multiply(builder.narrow(convolved, -2, 0, length), outward)
 
 
+def short_time_dft(signal: Value, length: Size, step: Size, window: Value | None, *, onesided: bool) -> Value:
+    """[..., frames, bins, 2]."""
+    cut = frames(signal, length, step)
+    if window is not None:
+        cut = cut * builder.reshape(builder.widened(window), (length, 1))
+    return dft(cut, length, onesided=onesided) + 0  # a zero that is negative would turn a phase of pi into -pi
+
+
 def cosine_window(length: Size, coefficients: Sequence[float], *, periodic: bool) -> Value:
     """The sum of `coefficients[k] * cos(2 pi k n / period)`, in float64."""
     angles = builder.cast(builder.iota(length), FLOAT64) / (length if periodic else length - 1) * math.tau

@@ -52,11 +52,8 @@ def stft(
         length = builder.active().equal(length, builder.size(frame_length), "the lengths of the window and a frame")
     elif frame_length is not None:
         length = builder.size(frame_length)
-    frames = fourier.frames(wide, length, builder.size(frame_step))
-    if window is not None:
-        frames = frames * builder.reshape(builder.widened(window), (length, 1))
-    spectrum = fourier.dft(frames, length, onesided=bool(onesided))
-    return builder.narrowed(spectrum + 0, signal.dtype)  # a zero that is negative would turn a phase of pi into -pi
+    spectra = fourier.short_time_dft(wide, length, builder.size(frame_step), window, onesided=bool(onesided))
+    return builder.narrowed(spectra, signal.dtype)
 
 
 def _window(size: Value, coefficients: tuple[float, ...], periodic: int, output_datatype: int) -> Value:
