@@ -10,7 +10,7 @@ from tensorkiln.ir.operator import Operator
 from tensorkiln.ir.types import FLOAT32, INT32, INT64, Array, is_float
 from tensorkiln.ops.elementwise import Cast
 from tensorkiln.ops.matmul import MatMul, sums_exactly
-from tensorkiln.ops.movement import Pad
+from tensorkiln.ops.movement import Pad, Reshape
 from tensorkiln.ops.windows import Conv, ConvTranspose
 from tensorkiln.passes.driver import RulePass
 from tensorkiln.passes.matching import X, named, node, number, result, such_that
@@ -70,10 +70,12 @@ def padding_into_window(operator: Conv, pad: Pad, x: Value, fill: float, weights
 
 
 _IS_HOT = node("equal", X, such_that(lambda x: x.constant is not None) & named("classes"))
+_HOT = node(Cast, _IS_HOT) | node("where", _IS_HOT, 1, 0)
+_HOT_ROWS = node(Reshape, _HOT, test=lambda reshape, hot: reshape.shape[-1:] == hot.shape[-1:])
 
 
-@WEIGHTS.rewrites(node(MatMul, node(Cast, _IS_HOT) | node("where", _IS_HOT, 1, 0), _OWN_CONSTANT & named("weights")))
-def look_up_one_hot(x: Value, classes: Value, weights: Value) -> Value | None:
+@WEIGHTS.rewrites(node(MatMul, (_HOT | _HOT_ROWS) & named("hot"), _OWN_CONSTANT & named("weights")))
+def look_up_one_hot(x: Value, classes: Value, hot: Value, weights: Value) -> Value | None:
     """As JAX and TensorFlow write an embedding. An index that is no class gets a row of zeros."""
     table, count = np.asarray(weights.constant), weights.shape[-2]
     if x.shape[-1] != 1 or x.dtype not in (INT32, INT64) or table.dtype != FLOAT32 or not np.isfinite(table).all():
@@ -86,4 +88,4 @@ def look_up_one_hot(x: Value, classes: Value, weights: Value) -> Value | None:
         return None
     rows = np.pad(table.reshape(table.shape[-2:]), [(0, 1), (0, 0)])
     index = builder.where((x >= 0) & (x < count), x, builder.tensor(count, x.dtype))
-    return builder.gather(Value.of(rows), builder.reshape(index, x.shape[:-1]), 0)
+    return builder.gather(Value.of(rows), builder.reshape(index, hot.shape[:-1]), 0)
