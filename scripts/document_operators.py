@@ -6,6 +6,8 @@ from pathlib import Path
 
 import onnx.defs
 
+from tensorkiln.formats.mnn import flatbuffer, reader
+from tensorkiln.formats.mnn import table as mnn
 from tensorkiln.formats.onnx.table import NEWEST_OPSETS, importers
 from tensorkiln.formats.tensorflow import table as tensorflow
 from tensorkiln.formats.tflite import table as tflite
@@ -117,9 +119,20 @@ def tensorflow_section():
     return "\n".join(["## TensorFlow\n", paragraph(summary), paragraph(entries), *restriction_table(operators)])
 
 
+def mnn_section():
+    known = set(flatbuffer.enumeration("OpType").values())
+    supported = known & (mnn.importers().keys() | reader.TAKEN_BY_THE_READER)
+    listed, missing = (", ".join(sorted(names)) for names in (supported, known - supported))
+    return "\n".join(
+        ["## MNN\n", paragraph(f"{len(supported)} operators: {listed}."), paragraph(f"Missing: {missing}.")]
+    )
+
+
 def page():
     onnx_sections = map(section, sorted({domain for domain, _ in importers()}))
-    return "\n".join([INTRODUCTION, *onnx_sections, tflite_section(), torch_section(), tensorflow_section()])
+    return "\n".join(
+        [INTRODUCTION, *onnx_sections, tflite_section(), torch_section(), tensorflow_section(), mnn_section()]
+    )
 
 
 if __name__ == "__main__":

@@ -103,7 +103,16 @@ def gguf_samples():
     return samples
 
 
+def mnn_samples():
+    """With a saved model of each."""
+    from support.mnn_cases import CASES, built
+
+    samples = [Sample(name, *built(name)[:2]) for name in CASES]
+    return [*samples * 4, *map(as_kiln, samples)]
+
+
 CORPORA = {
+    "mnn": mnn_samples,
     "gguf": gguf_samples,
     "small": small_samples,
     "pt2": exported_samples,

@@ -14,8 +14,9 @@ import onnx
 from circle_schema import circle
 from onnx import helper, numpy_helper
 
-from support import tensorflow_graphs
+from support import mnn_models, tensorflow_graphs
 from support.tflite_models import pack
+from tensorkiln.formats.mnn import is_mnn
 from tensorkiln.formats.tensorflow import flow, messages, table
 
 _SMALL_INTEGERS = (-3, -2, -1, 0, 0, 1, 1, 2, 3, 4, 5, 7, 9, 17)
@@ -37,6 +38,8 @@ def format_of(data):
         return "tensorflow"
     if data[:2] == b"PK" and b"archive_format" in data[-4096:]:
         return "pt2"
+    if data[4:8] not in marks and is_mnn(memoryview(data)):
+        return "mnn"
     return "kiln" if data[1:5] == b"KILN" else "nnpackage" if data[:2] == b"PK" else marks.get(data[4:8], "onnx")
 
 
@@ -48,6 +51,7 @@ def damaged(data, random, structure=0.75):
         return _resealed(changed) if kind == "kiln" and len(changed) == len(data) and random.random() < 0.8 else changed
     restructure = {
         "tensorflow": _tensorflow,
+        "mnn": _mnn,
         "onnx": _onnx,
         "kiln": _kiln,
         "nnpackage": _package,
@@ -340,6 +344,15 @@ def _change_tensor(model, tensor, random):
     )
     if is_constant:
         buffer.data = np.frombuffer(array.tobytes(), np.uint8)
+
+
+def _mnn(data, random):
+    net = mnn_models.unpack(data)
+    for _ in _repeats(random):
+        graph = random.choice([net, *net["subgraphs"]])
+        _change_tree([random.choice(graph["nodes"]) if random.random() < 0.7 else net], random)
+    with np.errstate(all="ignore"):
+        return mnn_models.pack(net)
 
 
 def _gguf_parts(data):

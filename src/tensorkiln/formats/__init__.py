@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.formats.mnn import is_mnn
 from tensorkiln.formats.source import Source
 from tensorkiln.formats.tensorflow import is_tensorflow
 from tensorkiln.formats.tflite import IDENTIFIERS
@@ -38,6 +39,7 @@ FORMATS = (
     ),
     Format(".kiln", lambda source: is_container(source.data), "kiln.reader:read_kiln"),
     Format("TFLite", lambda source: bytes(source.data[4:8]) in IDENTIFIERS, "tflite.reader:read_source", True),
+    Format("MNN", lambda source: is_mnn(source.data), "mnn.reader:read_mnn"),
     Format("TensorFlow", is_tensorflow, "tensorflow.reader:read_tensorflow"),
     Format("ONNX", lambda source: True, "onnx.reader:read_onnx"),  # it has no mark of its own
 )

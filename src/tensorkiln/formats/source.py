@@ -53,6 +53,11 @@ class Source:
         return self._hops[-1] if self._hops else None
 
     @property
+    def file_name(self) -> str:
+        """Its own, not that of a file that it links to."""
+        return self._hops[0].name if self._hops else "MODEL"
+
+    @property
     def names_beside(self) -> set[str]:
         """Those that have been asked for."""
         return {name for name in list(self._files) if name is not None}

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from tensorkiln.errors import ModelError
 from tensorkiln.formats import nnpackage, state
 from tensorkiln.formats.importer import checked
+from tensorkiln.formats.mnn import table as mnn
 from tensorkiln.formats.native import table as native
 from tensorkiln.formats.onnx import nodes as onnx_nodes
 from tensorkiln.formats.source import Source
@@ -31,6 +32,7 @@ _RESTORERS: dict[str, Callable[[Mapping[str, Any], tuple[bool, ...], int], Unres
     tflite_state.KIND: tflite_state.restore,
     tensorflow_nodes.KIND: tensorflow_nodes.restore,
     torch_nodes.KIND: torch_nodes.restore,
+    mnn.KIND: mnn.restore,
     native.KIND: native.restore,
     native.CUSTOM_KIND: native.restore_by_name,
     nnpackage.CONNECTION: nnpackage.restore,

@@ -73,7 +73,7 @@ def names_folder(name: str) -> bool:
     match = _HUB_NAME.fullmatch(name)
     if match and name.startswith("hf://"):
         return not match[2] or name.endswith("/")
-    return bool(match) and not name.endswith((".kiln", ".onnx", ".tflite", ".circle", ".pb", ".zip", ".gguf"))
+    return bool(match) and not name.endswith((".kiln", ".onnx", ".tflite", ".circle", ".pb", ".mnn", ".zip", ".gguf"))
 
 
 def open_folder(name: str, *, waits: bool = False) -> Folder:
