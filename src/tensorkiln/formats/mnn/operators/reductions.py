@@ -8,8 +8,9 @@ from tensorkiln.formats.mnn.operators.functions import by_channel, truth
 from tensorkiln.formats.mnn.table import Integers, Layout, imports
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.types import INT32
-from tensorkiln.ops.reduction import Combiner
-from tensorkiln.ops.windows import Window
+from tensorkiln.ops.elementwise import Pointwise
+from tensorkiln.ops.reduction import Combiner, Reduce
+from tensorkiln.ops.windows import Conv, Pool, Window
 
 _COMBINERS: dict[str, Combiner] = {"SUM": "add", "PROD": "multiply", "MAXIMUM": "maximum", "MINIMUM": "minimum"}
 
@@ -43,7 +44,16 @@ def cumulative_sum(x: Value, axis: Value, *, exclusive: bool, reverse: bool) -> 
 
 @imports("Softmax")
 def softmax(x: Value, *, axis: int) -> Value:
-    return builder.softmax(x, axis)
+    """The converter writes -1 for old ONNX's default, which means the channels of a classifier's one pixel."""
+    is_one_pixel = axis == -1 and x.shape[2:] == (1, 1) and _comes_from_picture(x)
+    return builder.softmax(x, 1 if is_one_pixel else axis)
+
+
+def _comes_from_picture(x: Value) -> bool:
+    """As the scores of an attention to one key do not."""
+    while x.producer and (x.producer.operator.moves_data or isinstance(x.producer.operator, Pointwise)):
+        x = x.producer.inputs[0]
+    return x.producer is not None and isinstance(x.producer.operator, Conv | Pool | Reduce)
 
 
 @imports("Moments")
