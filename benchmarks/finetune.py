@@ -109,15 +109,16 @@ def measure(engine: Callable[[], Step], steps: int) -> tuple[float, float, np.nd
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=LAST_BLOCK, default=list(LAST_BLOCK))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--target", help="for tensorkiln, such as avx2")
     options = parser.parse_args()
 
     def rows(folder: str) -> object:
-        for name, count in LAST_BLOCK.items():
+        for name in options.models:
             in_new_process(export, name, path := Path(folder, f"{name}.pt2"))
-            for layers in (count, None):
+            for layers in (LAST_BLOCK[name], None):
                 engines = [functools.partial(ours, path, layers, options.threads, options.target)]
                 engines += [
                     functools.partial(pytorch, name, not layers, options.threads, channels_last=each)
@@ -127,7 +128,7 @@ def main() -> None:
                     *(in_new_process(measure, each, options.steps) for each in engines), strict=True
                 )
                 times = (f"{1e3 * each:,.0f}; {each / own:.2f}" for each in theirs)
-                follows = f"{losses[0][0]:.3f} to {losses[0][-1]:.3f}; {abs(losses[0] - losses[1]).max():.0e}"
+                follows = f"{losses[0][0]:.3f} to {losses[0][-1]:.3f}; {abs(losses[0] - losses[1]).max():.1e}; {abs(losses[2] - losses[1]).max():.1e}"
                 yield (
                     name,
                     "last block" if layers else "all",
@@ -140,7 +141,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         peers = "PyTorch: ms; lead", "With channels last"
         show_table(
-            ("Model", "Trained", "Step, ms", *peers, "Peak MB, ours / its", "Loss; largest difference"), rows(folder)
+            (
+                "Model",
+                "Trained",
+                "Step, ms",
+                *peers,
+                "Peak MB, ours / its",
+                "Loss; largest difference from PyTorch, ours and its other layout's",
+            ),
+            rows(folder),
         )
 
 

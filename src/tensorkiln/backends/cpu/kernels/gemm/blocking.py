@@ -77,7 +77,8 @@ def write_product(
         matrices, extra = split_saturating(
             lowering, matrices, integers(left.shape[rank:]), lanes, shape.vectors * lanes
         )
-    right = pack_panels(lowering, matrices, shape.vectors * lanes, reused=estimate(rows) > 2 * shape.rows)
+    uses = estimate(symbols.product(epilogue.output.shape[:-1])) // max(estimate(symbols.product(batch)), 1)
+    right = pack_panels(lowering, matrices, shape.vectors * lanes, reused=max(estimate(rows), uses) > 2 * shape.rows)
     output, left, right, *operands = merged(right)
     epilogue = epilogue.over([output, *operands])
     with lowering.kernel(title, multiply_adds) as kernel:
