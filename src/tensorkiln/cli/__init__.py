@@ -16,7 +16,7 @@ from tensorkiln.cli.terminal import show_error, show_warning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 _TASKS = ("generate", "embed", "transcribe")
-for _name in ("run", "inspect", "bench", "profile", "verify", "convert", "export", "quantize", *_TASKS):
+for _name in ("run", "inspect", "bench", "profile", "verify", "convert", "export", "quantize", "finetune", *_TASKS):
     _module = vars(importlib.import_module(f"{__name__}.{_name}"))
     app.command()(with_model_options(_module[_name], without=_module.get("UNSHARED", ())))
 for _command in (batch.command, serve.command, cache.cache, devices.devices, demo.demo):

@@ -1,20 +1,14 @@
 """`tensorkiln quantize`."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 import tensorkiln
 from tensorkiln.cli.options import AsJson, ModelOptions
 from tensorkiln.cli.picture_options import HeadName, LeastScore, with_picture_options
-from tensorkiln.cli.terminal import show_json, show_table
-from tensorkiln.ir.printer import printable
+from tensorkiln.cli.terminal import progress_bar, show_json, show_table
 from tensorkiln.model.preprocessing.options import Preprocessing
 from tensorkiln.tasks.vision import THRESHOLD
 from tensorkiln.tools.quantize.tables import layer_rows, output_rows, summary_rows
@@ -57,7 +51,7 @@ def quantize(
     as_json: AsJson = False,
 ) -> None:
     """Quantise a model, and report its error, size and speed."""
-    with _progress_bar() as progress:
+    with progress_bar() as progress:
         result = tensorkiln.quantize(
             options.model,
             output,
@@ -90,22 +84,3 @@ def quantize(
     show_table(layer_rows(result), "layers")
     show_table(output_rows(result), "\noutputs")
     show_table(summary_rows(result), "\nsummary")
-
-
-@contextmanager
-def _progress_bar() -> Iterator[Callable[[str, int, int], None] | None]:
-    """On a terminal only."""
-    if not sys.stderr.isatty():
-        yield None
-        return
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as display:
-
-        def advance(activity: str, done: int, total: int) -> None:
-            if not done:
-                for task in display.task_ids:
-                    display.remove_task(task)
-                display.add_task(printable(activity), total=total or None)
-            display.update(display.task_ids[0], completed=done)
-
-        yield advance

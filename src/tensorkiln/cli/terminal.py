@@ -4,13 +4,13 @@ import json
 import re
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
 
 from rich.cells import cell_len
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from tensorkiln.ir.printer import printable
 
@@ -75,3 +75,23 @@ def progress(activity: str) -> Iterator[None]:
         delay.join()
         if display.live.is_started:
             display.stop()
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int], None] | None]:
+    """What to call with an activity, how much of it is done, and its total. On a terminal only."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as display:
+
+        def advance(activity: str, done: int, total: int) -> None:
+            wanted = printable(activity), total or None
+            if [(task.description, task.total) for task in display.tasks] != [wanted]:
+                for task in display.task_ids:
+                    display.remove_task(task)
+                display.add_task(wanted[0], total=wanted[1])
+            display.update(display.task_ids[0], completed=done)
+
+        yield advance

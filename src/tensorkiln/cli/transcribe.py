@@ -22,7 +22,7 @@ from tensorkiln.cli.terminal import show_error, show_piece
 from tensorkiln.errors import Error, InputError
 from tensorkiln.ir.printer import printable
 from tensorkiln.system.atomic import WriteError, replacing
-from tensorkiln.tools.batch.listing import storable
+from tensorkiln.tables.records import storable
 
 if TYPE_CHECKING:
     from tensorkiln.tasks.speech.transcription import Segment, Transcription

@@ -12,7 +12,7 @@ from tensorkiln.errors import InputError
 from tensorkiln.ir.program import Port
 from tensorkiln.ir.types import STRING, Array, is_float
 from tensorkiln.model.feeds import _literal
-from tensorkiln.tools.batch import numerals
+from tensorkiln.tables import numerals
 from tensorkiln.tools.batch.shards import Cells
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)

@@ -11,9 +11,9 @@ import pyarrow as pa
 from tensorkiln.errors import InputError
 from tensorkiln.ir.program import Port
 from tensorkiln.ir.types import STRING
+from tensorkiln.tables.numerals import is_numeric
 from tensorkiln.tools.batch.kept import Holder, common_type
 from tensorkiln.tools.batch.listing import InputFile
-from tensorkiln.tools.batch.numerals import is_numeric
 from tensorkiln.tools.batch.shards import INDEX, LISTS, ROW_NUMBERS, role
 from tensorkiln.tools.batch.tables import read_column
 

@@ -1,16 +1,14 @@
-"""JSON Lines as input: an object on each line."""
+"""What a file of JSON Lines holds."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import pyarrow as pa
 
 from tensorkiln.errors import InputError
-from tensorkiln.tools.batch.listing import storable
-from tensorkiln.tools.batch.records import Record, open_text
+from tensorkiln.tables.json_lines import read_records
 from tensorkiln.tools.batch.shards import LISTS, ROLE, Contents
 
 _TYPES = [
@@ -20,23 +18,6 @@ _TYPES = [
     ({"int", "float"}, pa.float64()),
 ]
 """The first that holds all of a column's kinds of value is its type. Failing those, it is text."""
-
-
-def read_records(path: str) -> Iterator[Record]:
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                yield _record(line, number)
-
-
-def _record(line: str, number: int) -> Record:
-    try:
-        content = json.loads(line.lstrip("\ufeff"))  # files that are joined keep their byte-order marks
-    except (ValueError, RecursionError) as error:
-        return f"line {number} is not JSON: {getattr(error, 'msg', error)}"
-    if not isinstance(content, dict):
-        return f'line {number} is not an object, such as {{"x": [1, 2]}}'
-    return {storable(name): value for name, value in content.items()}
 
 
 def scan(path: str) -> Contents:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from tensorkiln.tools.batch.records import Record, open_text
+from tensorkiln.tables.records import Record, open_text
 from tensorkiln.tools.batch.shards import Contents
 
 TEXT = "text"

@@ -13,13 +13,14 @@ import numpy as np
 
 from tensorkiln.errors import InputError
 from tensorkiln.ir.types import Array
+from tensorkiln.tables.records import CSV_SUFFIXES, JSON_SUFFIXES, storable
 
 JOB_FILE = "_tensorkiln-job.json"
 """Marks a folder of results. Readers of Parquet pass over names that begin with `_` or `.`."""
 _ARRAY_SUFFIXES = (".npy", ".npz")
-_PARQUET_SUFFIXES, _CSV_SUFFIXES, _JSON_SUFFIXES = (".parquet", ".parq", ".pq"), (".csv", ".tsv"), (".jsonl", ".ndjson")
-_TABLE_KINDS = {"parquet": _PARQUET_SUFFIXES, "csv": _CSV_SUFFIXES, "json": (*_JSON_SUFFIXES, ".json")}
-_TABLE_ORDER = (_PARQUET_SUFFIXES, _CSV_SUFFIXES + _JSON_SUFFIXES, (".json",))
+_PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+_TABLE_KINDS = {"parquet": _PARQUET_SUFFIXES, "csv": CSV_SUFFIXES, "json": (*JSON_SUFFIXES, ".json")}
+_TABLE_ORDER = (_PARQUET_SUFFIXES, CSV_SUFFIXES + JSON_SUFFIXES, (".json",))
 _LINES_SUFFIXES = (".txt",)
 
 Suffixes = tuple[str, ...]
@@ -59,11 +60,6 @@ def stamp(path: str) -> str:
     except OSError:
         return "unreadable"
     return f"{status.st_size} {status.st_mtime_ns}"
-
-
-def storable(text: str) -> str:
-    """A file's name may hold bytes that are not UTF-8, which a Parquet string may not."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 def is_array(name: str) -> bool:

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tensorkiln.errors import InputError
+from tensorkiln.tables.records import check_regular
 from tensorkiln.tools.batch import shards
 from tensorkiln.tools.batch.listing import Span
 from tensorkiln.tools.batch.shards import Contents, Rows
@@ -25,7 +26,7 @@ _VARIABLE_TENSOR = "arrow.variable_shape_tensor"
 
 
 def open_parquet(path: str) -> pq.ParquetFile:
-    shards.check_regular(path)
+    check_regular(path)
     return pq.ParquetFile(pa.OSFile(os.fsencode(path)), buffer_size=1 << 20, pre_buffer=False)
 
 

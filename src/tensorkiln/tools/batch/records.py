@@ -5,27 +5,13 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
-from typing import IO, Any
+from typing import Any
 
 import pyarrow as pa
 
-from tensorkiln.errors import InputError
-from tensorkiln.tools.batch.listing import Span, storable
-from tensorkiln.tools.batch.shards import Rows, check_regular, converted
-
-Record = dict[str, Any] | str
-"""A row's cells by column, or why it cannot be read."""
-
-
-@contextmanager
-def open_text(path: str) -> Iterator[IO[str]]:
-    check_regular(path)
-    try:
-        with open(path, encoding="utf-8-sig", newline="") as file:
-            yield file
-    except UnicodeDecodeError:
-        raise InputError("it is not text in UTF-8: save it in that encoding") from None
+from tensorkiln.tables.records import Record, storable
+from tensorkiln.tools.batch.listing import Span
+from tensorkiln.tools.batch.shards import Rows, converted
 
 
 class RecordCursor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
@@ -48,11 +47,6 @@ class Cursor(Protocol):
 
     def read(self, span: Span, fed: Collection[str], kept: Sequence[pa.Field]) -> Iterator[Rows]:
         """The `kept` columns come in the types of those fields. Every call must name the same columns."""
-
-
-def check_regular(path: str) -> None:
-    if not os.path.isfile(path):  # opening a pipe would wait for its writer
-        raise InputError("it is not a regular file")
 
 
 def role(field: pa.Field) -> bytes | None:

@@ -10,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from tensorkiln.errors import Error, InputError
+from tensorkiln.tables.delimited import read_records as read_delimited
+from tensorkiln.tables.json_lines import read_records as read_json_lines
 from tensorkiln.tools.batch import delimited, json_lines, lines, parquet
 from tensorkiln.tools.batch.listing import InputFile, Span, row_kind, share_out, stamp
 from tensorkiln.tools.batch.records import RecordCursor
@@ -17,8 +19,8 @@ from tensorkiln.tools.batch.shards import READ_ERRORS, Contents, Cursor, Rows
 
 _KINDS: dict[str | None, tuple[Callable[[str], Contents], Callable[[str], Cursor]]] = {
     "parquet": (parquet.scan, parquet.ParquetCursor),
-    "csv": (delimited.scan, partial(RecordCursor, delimited.read_records)),
-    "json": (json_lines.scan, partial(RecordCursor, json_lines.read_records)),
+    "csv": (delimited.scan, partial(RecordCursor, read_delimited)),
+    "json": (json_lines.scan, partial(RecordCursor, read_json_lines)),
     "lines": (lines.scan, partial(RecordCursor, lines.read_records)),
 }
 _ROWS_AT_A_TIME = 256

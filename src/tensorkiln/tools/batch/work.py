@@ -14,9 +14,10 @@ import pyarrow as pa
 from tensorkiln.errors import Error, InputError
 from tensorkiln.ir.program import Port
 from tensorkiln.system.deadlines import Deadline
+from tensorkiln.tables.records import storable
 from tensorkiln.tools.batch.columns import Columns
 from tensorkiln.tools.batch.items import Item, Piece
-from tensorkiln.tools.batch.listing import InputFile, storable
+from tensorkiln.tools.batch.listing import InputFile
 from tensorkiln.tools.batch.rows import Column, Layout, Outcome
 
 FEWEST_TASKS = 64

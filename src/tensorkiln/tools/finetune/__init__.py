@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal
 
 from tensorkiln.formats.source import Location
+
+HOLDOUT, AUGMENTATIONS, EPOCHS, BATCH_SIZE, LEARNING_RATE = 0.2, 4, 30, 16, 1e-4
 
 
 def finetune(
@@ -16,12 +19,12 @@ def finetune(
     *,
     layers: int | Literal["all"] = 0,
     tensor: str | None = None,
-    holdout: float = 0.2,
-    augmentations: int = 4,
+    holdout: float = HOLDOUT,
+    augmentations: int = AUGMENTATIONS,
     flip: bool = False,
-    epochs: int = 30,
-    batch_size: int = 16,
-    learning_rate: float = 1e-4,
+    epochs: int = EPOCHS,
+    batch_size: int = BATCH_SIZE,
+    learning_rate: float = LEARNING_RATE,
     seed: int = 0,
     size: int | tuple[int, int] | None = None,
     report: str | os.PathLike[str] | None = None,
@@ -44,9 +47,12 @@ def finetune(
         size: the side, or the height and width, for a model that leaves them open; by default its own, or 224.
         report: also write the report here, as an HTML page.
         progress: called with an activity, how much of it is done, and its total.
-        options: those of `Preprocessing`, such as `normalise=`, and those of `load`.
+        options: those of `Preprocessing`, such as `normalise=`; `weights` and `pooling` for an embedder; and those of
+            `load` but for `precision`, `trust_code` and `cache`.
     """
-    from tensorkiln.tools.finetune.job import Job, Settings
+    from tensorkiln.tools.finetune.job import run
+    from tensorkiln.tools.finetune.settings import Settings
 
-    settings = Settings(layers, tensor, holdout, augmentations, flip, epochs, batch_size, learning_rate, seed, size)
-    return Job(settings, progress or (lambda *_: None)).run(source, os.fsdecode(data), output, report, options)
+    training = augmentations, flip, epochs, batch_size, learning_rate, seed
+    settings = Settings(layers, tensor, holdout, *training, size, progress or (lambda *_: None), options)
+    return run(source, Path(os.fsdecode(data)), output, report, settings)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import collections
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from tensorkiln.errors import InputError
+from tensorkiln.ir.types import Array
+from tensorkiln.tables.records import storable
+from tensorkiln.tools.finetune.settings import Settings
 
-Progress: TypeAlias = Callable[[str, int, int], None]
 HELD_OUT, UNFOLDED, FOLDS = -2, -1, 4
 _LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 _SPLITS = {"train", "training", "val", "valid", "validation", "test"}
@@ -23,8 +24,9 @@ _SPLITS = {"train", "training", "val", "valid", "validation", "test"}
 class Example:
     name: str
     label: str
+    """Empty for one that is in no class."""
     content: Any
-    """A file's path, or what a row of a file holds."""
+    """A file's path, what a row of a file holds, or the InputError that says why it holds nothing."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,15 @@ class Sorted:
     """For each example: the fold in which it decides when training stops, `UNFOLDED` for none, or `HELD_OUT`."""
     skipped: Sequence[dict[str, str]]
     duplicates: int
+
+    @property
+    def held_out(self) -> Array:
+        return np.flatnonzero(np.equal(self.folds, HELD_OUT))
+
+    def parts(self, fold: int) -> tuple[Array, Array]:
+        """The examples that are learnt, and those that decide when to stop."""
+        folds = np.array(self.folds)
+        return np.flatnonzero((folds != fold) & (folds != HELD_OUT)), np.flatnonzero(folds == fold)
 
 
 def _is_wanted(path: Path) -> bool:
@@ -63,55 +74,57 @@ def list_folder(folder: Path) -> list[Example]:
         raise InputError(f"the subfolders of {folder} are parts of a data set, not classes: give the one for training")
     if empty := [path.name for path, files in classes.items() if not files]:
         raise InputError(f"the class {empty[0]!r} is empty: give it examples, or remove {folder / empty[0]}")
-    if loose := [path.name for path in entries if path not in classes]:
-        warnings.warn(
-            f"files that are in no class's folder are left out: {len(loose)}, such as {loose[0]}", stacklevel=1
-        )
-    return [Example(str(file), " ".join(path.name.split()), file) for path, files in classes.items() for file in files]
+    labels = {file: " ".join(storable(path.name).split()) for path, files in classes.items() for file in files}
+    labels |= {path: "" for path in entries if path not in classes}
+    return [Example(str(file), label, file) for file, label in labels.items()]
 
 
-def sort_out(
-    examples: Sequence[Example], digest: Callable[[Example], bytes], holdout: float, seed: int, progress: Progress
-) -> Sorted:
+def _place_of(label: str) -> tuple[int, str]:
+    """Numbers come in their own order, so that the labels 0 to 10 are also the classes' indices."""
+    return int(label) if label.isdecimal() and len(label) < 19 else 10**19, label
+
+
+def sort_out(examples: Sequence[Example], digest: Callable[[Example], bytes], settings: Settings) -> Sorted:
     """`digest` reads an example, and raises InputError if it cannot. Equal examples count as one."""
-    if len(labels := sorted({example.label for example in examples})) < 2:
+    if len(labels := sorted({example.label for example in examples if example.label}, key=_place_of)) < 2:
         found = f"only one class, {labels[0]!r}" if labels else "no examples"
         raise InputError(f"the data has {found}: a classifier needs at least two classes, such as 'open' and 'shut'")
-    alike, skipped = collections.defaultdict[bytes, list[Example]](list), []
+    alike, skipped = collections.defaultdict[bytes, list[Example]](list), list[tuple[Example, str]]()
     for done, example in enumerate(examples):
-        progress("Reading the examples", done, len(examples))
+        settings.progress("Reading the examples", done, len(examples))
         try:
+            if isinstance(example.content, InputError):
+                raise example.content
+            if not example.label:
+                raise InputError(f"{example.name} is in no class")
             key = digest(example)
         except InputError as error:
-            skipped.append({"name": example.name, "reason": str(error)})
+            skipped.append((example, str(error)))
         else:
             alike[key].append(example)
     kept = []
     for first, *others in alike.values():
         if rival := next((each for each in others if each.label != first.label), None):
             reason = f"{first.name} and {rival.name} are the same, but in different classes"
-            skipped += [{"name": each.name, "reason": reason} for each in (first, *others)]
+            skipped += [(each, reason) for each in (first, *others)]
         else:
             kept.append(first)
     numbers = {label: number for number, label in enumerate(labels)}
     classes = [numbers[example.label] for example in kept]
-    folds = _folds(classes, labels, holdout, seed, (each["reason"] for each in skipped))
-    if skipped:
-        warnings.warn(
-            f"{len(skipped):,} of {len(examples):,} examples are skipped: {skipped[0]['reason']}", stacklevel=1
-        )
-    return Sorted(kept, labels, classes, folds, skipped, len(examples) - len(kept) - len(skipped))
+    folds = _folds(classes, labels, settings.holdout, settings.seed, {each.label: why for each, why in skipped})
+    reasons = [{"name": example.name, "reason": reason} for example, reason in skipped]
+    return Sorted(kept, labels, classes, folds, reasons, len(examples) - len(kept) - len(skipped))
 
 
 def _folds(
-    classes: Sequence[int], labels: Sequence[str], holdout: float, seed: int, reasons: Iterable[str]
+    classes: Sequence[int], labels: Sequence[str], holdout: float, seed: int, reasons: Mapping[str, str]
 ) -> list[int]:
     random, folds, turn = np.random.default_rng(seed), np.full(len(classes), UNFOLDED), 0
     for number, label in enumerate(labels):
         places = random.permutation(np.flatnonzero(np.equal(classes, number)))
         if not 0 < (held := int(len(places) * holdout + 0.5)) < len(places):
             problem = f"the class {label!r} has {len(places)} usable and distinct examples"
-            skipping = "".join(f". Some were skipped: {reason}" for reason in list(reasons)[:1])
+            skipping = f". Some were skipped: {reasons[label]}" if label in reasons else ""
             raise InputError(f"{problem}, too few to hold {holdout:.0%} out and learn the rest: add more{skipping}")
         folds[places[:held]] = HELD_OUT
         if (count := len(places) - held) > 1:

@@ -14,6 +14,7 @@ from tensorkiln.tools.finetune.training import Trainer
 
 Rows = Callable[[Array, Array], list[Array]]
 """The inputs for examples by their numbers, each in a numbered copy, of which 0 is not augmented."""
+Stop = Literal["interrupted", "diverged"]
 _WARMING_STEPS = 10
 
 
@@ -33,7 +34,7 @@ class Fit:
     loss: float = math.inf
     epochs: int = 0
     """After so many, the weights were these."""
-    stopped: Literal["interrupted", "diverged"] | None = None
+    stopped: Stop | None = None
 
 
 class Fitter:
@@ -43,9 +44,8 @@ class Fitter:
     def logits(self, weights: Sequence[Array], examples: Array) -> Array:
         size = self._trainer.batch_size
         batches = (np.resize(examples[start : start + size], size) for start in range(0, len(examples), size))
-        return np.concatenate([self._trainer.logits(self._rows(each, 0 * each), weights) for each in batches])[
-            : len(examples)
-        ]
+        parts = [self._trainer.logits(self._rows(each, 0 * each), weights) for each in batches]
+        return np.concatenate(parts)[: len(examples)]
 
     def fit(
         self, initial: Sequence[Array], learnt: Array, judges: Array, plan: Plan, tick: Callable[[float], None]
@@ -64,9 +64,8 @@ class Fitter:
                     inputs = self._rows(examples, self._random.integers(self._copies, size=len(examples)))
                     if not math.isfinite(trainer.step(inputs, hot[self._classes[examples]], rate)):
                         raise FloatingPointError
-                if not math.isfinite(loss := self._loss(trainer.weights, judges)) or not all(
-                    np.isfinite(each).all() for each in trainer.weights
-                ):
+                loss = self._loss(trainer.weights, judges)
+                if not all(np.isfinite(each).all() for each in (loss, *trainer.weights)):
                     raise FloatingPointError
                 if loss < best.loss or not len(judges):
                     best = Fit(trainer.weights, loss, epoch + 1)

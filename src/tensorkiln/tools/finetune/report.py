@@ -3,14 +3,35 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tensorkiln.ir.program import Program
 from tensorkiln.ir.types import Array
-from tensorkiln.tools.finetune.examples import HELD_OUT, Sorted
+from tensorkiln.tools.finetune.examples import Sorted
+from tensorkiln.tools.finetune.fitting import Stop
 
 _Z = 1.959964  # for 95%
+_STOPS = {
+    "interrupted": "training was interrupted: the model has the best weights up to then",
+    "diverged": "the loss stopped being finite (try a lower learning rate): the model has the best weights up to then",
+}
+
+
+@dataclass(frozen=True)
+class Tuned:
+    program: Program
+    data: Sorted
+    logits: Array
+    """Of the held-out examples."""
+    features: str
+    stopped: Stop | None
+    layers: Sequence[str] = ()
+    epochs: int | None = None
+    """For which the layers were trained. None if that was not tried."""
 
 
 def wilson_interval(right: int, count: int) -> list[float]:
@@ -18,9 +39,10 @@ def wilson_interval(right: int, count: int) -> list[float]:
     return [min(max((centre + sign * spread) / (count + _Z**2), 0.0), 1.0) for sign in (-1, 1)]
 
 
-def judged(data: Sorted, logits: Array) -> dict[str, Any]:
-    """The logits are those of the held-out examples. A row of the confusion table is a true class."""
-    held, classes, labels = np.flatnonzero(np.equal(data.folds, HELD_OUT)), np.array(data.classes), data.labels
+def report_on(tuned: Tuned) -> dict[str, Any]:
+    """A row of the confusion table is a true class."""
+    data, logits = tuned.data, tuned.logits
+    held, classes, labels = data.held_out, np.array(data.classes), data.labels
     guesses, confusion = logits.argmax(1), np.zeros((len(labels),) * 2, int)
     np.add.at(confusion, (classes[held], guesses), 1)
     scores, right = np.exp(logits.max(1) - np.logaddexp.reduce(logits, 1)), int(confusion.trace())
@@ -44,4 +66,21 @@ def judged(data: Sorted, logits: Array) -> dict[str, Any]:
         "mistakes": sorted(mistakes, key=lambda mistake: -mistake["score"]),
         "skipped": list(data.skipped),
         "duplicates": data.duplicates,
+        "features": tuned.features,
+        "layers": list(tuned.layers),
+        "epochs": tuned.epochs,
+        "stopped": tuned.stopped,
+        "warnings": _warnings(tuned),
     }
+
+
+def _warnings(tuned: Tuned) -> list[str]:
+    messages, skipped = [], tuned.data.skipped
+    if skipped:
+        count = len(tuned.data.examples) + len(skipped) + tuned.data.duplicates
+        messages.append(f"{len(skipped):,} of {count:,} examples were skipped: {skipped[0]['reason']}")
+    if tuned.stopped:
+        messages.append(_STOPS[tuned.stopped])
+    elif tuned.epochs == 0:
+        messages.append("training the layers did not improve on the head alone, so they stay as they were")
+    return messages

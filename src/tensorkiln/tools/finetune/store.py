@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -18,12 +19,14 @@ class Store:
         self._like: list[Array] = []
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # what a full disk has left unwritten
+            self._file.close()
 
     def add(self, example: int, copy: int, arrays: Sequence[Array]) -> None:
         self._like, self._places[example, copy] = [np.atleast_1d(array) for array in arrays], self._file.tell()
         try:
             self._file.writelines(array.tobytes() for array in arrays)
+            self._file.flush()
         except OSError as error:
             raise Error(f"cannot keep the activations in {tempfile.gettempdir()}: {error.strerror}") from None
 

@@ -17,8 +17,9 @@ from tensorkiln.ir.symbols import Size
 from tensorkiln.ir.types import FLOAT32, Array, TensorType, is_float
 from tensorkiln.model.layers import exposing, find_layers, quantized_node
 from tensorkiln.ops.matmul import MatMul
+from tensorkiln.ops.movement import Reshape, Transpose
 from tensorkiln.ops.packed import PackedMatMul
-from tensorkiln.ops.windows import Conv
+from tensorkiln.ops.windows import Conv, ConvTranspose, Pool
 from tensorkiln.passes.specialise import specialise
 
 OUTPUT = "probabilities"
@@ -83,11 +84,24 @@ def _pooled(program: Program, value: Value, twin: Value, depth: Size | None, bat
     (build := NativeBuilder(program.graph)).origin, shape = "features", twin.shape
     x = build("cast", value, dtype="float32")
     if len(shape) > 2 and twin.tensor.count != batch * (depth or 0):
-        is_planar = (
-            shape[1] == depth != shape[-1] if depth else len(shape) > 3 and estimate(shape[1]) > estimate(shape[-1])
-        )
-        x = build("mean", x, axes=tuple(range(2, len(shape)) if is_planar else range(1, len(shape) - 1)))
+        channels = len(shape) - 1 if shape[1] != depth == shape[-1] else _channel_axis(twin)
+        x = build("mean", x, axes=tuple(axis for axis in range(1, len(shape)) if axis != channels))
     return build("reshape", x, build("size", x, axis=0) if len(shape) > 1 else 1, -1)
+
+
+def _channel_axis(value: Value) -> int:
+    """Where the layer that computed it has put its channels. Past a reshape, a picture's are taken to be the more."""
+    shape, axes = value.shape, list(range(value.rank))
+    while node := value.producer:
+        if isinstance(node.operator, Conv | ConvTranspose | Pool | MatMul):
+            return axes[-1]
+        if isinstance(node.operator, Transpose):
+            axes = [axes[axis] for axis in np.argsort(node.operator.permutation)]
+        sources = [x for x in node.inputs if x.constant is None and x.rank == len(shape)]
+        if not sources or isinstance(node.operator, Reshape):
+            break
+        value = sources[0]
+    return 1 if len(shape) > 3 and estimate(shape[1]) > estimate(shape[-1]) else len(shape) - 1
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ class Trainable:
 
     @staticmethod
     def of(program: Program, logits: Value, constants: Sequence[Value]) -> Trainable:
-        """The program's inputs have fixed shapes. Raises if an operator has no rule for its gradient."""
+        """The program's inputs have fixed shapes."""
         needed, own = upstream([logits]), len(program.inputs)
         graph, _ = copied(
             [node for node in program.graph if node in needed], [*program.graph.inputs, *constants], [logits]
@@ -50,7 +50,6 @@ class Trainable:
         ]
         graph = specialise(Program(graph, ports, [Port("logits", None, None)], {})).graph
         parameters, orders = zip(*map(_as_used, graph.inputs[own:]), strict=True)
-        check_differentiable(graph.outputs[0], parameters)
         given, trained = set(graph.inputs[:own]), set(parameters)
         for node in graph:
             given.update(node.outputs if not given.isdisjoint(node.inputs) else ())
@@ -65,6 +64,19 @@ class Trainable:
         before = upstream(inputs)
         frozen, _ = copied([node for node in graph if node in before], graph.inputs[:own], inputs)
         return Trainable(frozen, inputs, parameters, orders, nodes, graph.outputs[0])
+
+    def check(self, batch_size: int) -> None:
+        """Raises if an operator has no rule for its gradient, or cannot take a batch."""
+        check_differentiable(self.logits, self.parameters)
+        with Builder(graph := Graph()).active():
+            self.build(graph, batch_size)
+
+    def build(self, graph: Graph, count: int) -> tuple[Value, list[Value]]:
+        """For so many examples: the logits, and the parameters, which follow the `inputs` among the graph's."""
+        batched = {x: graph.add_input(TensorType(x.dtype, batched_shape(x, count))) for x in self.inputs}
+        shared = {x: graph.add_input(x.type) for x in self.parameters}
+        logits = rebuild(self.nodes, shared, batched, count)[self.logits]
+        return builder.pick(builder.reshape(logits, (count, -1, logits.shape[-1])), 1, 0), list(shared.values())
 
     def to_parameters(self, arrays: Sequence[Array]) -> list[Array]:
         return [np.ascontiguousarray(array.transpose(order)) for array, order in zip(arrays, self.orders, strict=True)]
@@ -105,23 +117,16 @@ class Trainer:
     def logits(self, inputs: Sequence[Array], weights: Sequence[Array]) -> Array:
         return np.asarray(self._forward.run([*inputs, *weights])[0])
 
-    def _build_forward(self, graph: Graph) -> tuple[Value, list[Value]]:
-        network, count = self._network, self.batch_size
-        batched = {x: graph.add_input(TensorType(x.dtype, batched_shape(x, count))) for x in network.inputs}
-        shared = {x: graph.add_input(x.type) for x in network.parameters}
-        logits = rebuild(network.nodes, shared, batched, count)[network.logits]
-        return builder.pick(builder.reshape(logits, (count, -1, logits.shape[-1])), 1, 0), list(shared.values())
-
     @functools.cached_property
     def _forward(self) -> Executable:
         with Builder(graph := Graph()).active():
-            graph.set_outputs([self._build_forward(graph)[0]])
+            graph.set_outputs([self._network.build(graph, self.batch_size)[0]])
         return self._compiler.compile(graph)
 
     @functools.cached_property
     def _step(self) -> Executable:
         with Builder(graph := Graph()).active():
-            logits, weights = self._build_forward(graph)
+            logits, weights = self._network.build(graph, self.batch_size)
             means, squares = ([graph.add_input(x.type) for x in weights] for _ in range(2))
             targets, factors = graph.add_input(logits.type), graph.add_input(TensorType(FLOAT32, (3,)))
             kept, rate, epsilon = (builder.pick(factors, 0, at) for at in range(3))

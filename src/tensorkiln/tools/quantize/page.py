@@ -1,47 +1,33 @@
-"""A report as one HTML page that loads nothing and runs nothing."""
+"""A report as an HTML page."""
 
 from collections.abc import Sequence
 from html import escape
 
-from tensorkiln.tools.quantize.tables import Report, Row, layer_rows, output_rows, percent, summary_rows
+from tensorkiln.tables.pages import Report, page, table
+from tensorkiln.tools.quantize.tables import layer_rows, output_rows, percent, summary_rows
 
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 900px; margin: 2em auto; padding: 0 1em; color: #1c2430 }
-h1 { font-size: 1.4em; overflow-wrap: anywhere } h2 { font-size: 1.1em; margin: 1.6em 0 .3em } p { margin: .3em 0 }
-table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
-th, td { text-align: left; padding: 2px 16px 2px 0; border-bottom: 1px solid #e1e5ea; white-space: nowrap }
-td:last-child { white-space: normal; overflow-wrap: anywhere; width: 100% }
 svg { width: 100% } text { font-size: 13px; fill: #4a5565 } line { stroke: #e1e5ea }
 rect, .key { fill: #2b6cb0; color: #2b6cb0 } .float { fill: #c05621; color: #c05621 }
-.warning { background: #fff4d6; padding: .5em 1em }
 """
 _WIDTH, _HEIGHT, _MARGIN, _TICKS = 900, 180, 64, 4
 
 
-def render_page(report: Report) -> str:
-    title = escape(f"Quantisation of {report['source']}")
+def render_page(report: Report) -> bytes:
     parts = [
-        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
-        f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
-        *(f'<p class="warning">Warning: {escape(message)}</p>' for message in report["warnings"]),
-        _table(summary_rows(report), has_heading=False),
+        table(summary_rows(report), has_heading=False),
         "<h2>Size and time</h2>",
         _comparison(report),
         "<h2>Outputs</h2>",
-        _table(output_rows(report)),
+        table(output_rows(report)),
         "<h2>Error after each layer</h2><p>Relative L2 error of the layer's result, with all that came before it.</p>",
         _bars(report, "error"),
     ]
     if any(layer["sensitivity"] is not None for layer in report["layers"]):
         parts += ["<h2>Sensitivity</h2><p>The output's error when only this layer is quantised.</p>"]
         parts += [_bars(report, "sensitivity")]
-    return "\n".join([*parts, "<h2>Layers</h2>", _table(layer_rows(report)), "</html>\n"])
-
-
-def _table(rows: Sequence[Row], *, has_heading: bool = True) -> str:
-    tags = ["th" if has_heading else "td", *["td"] * (len(rows) - 1)]
-    lines = ("".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in zip(tags, rows, strict=True))
-    return "<table>" + "\n".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
+    parts += ["<h2>Layers</h2>", table(layer_rows(report))]
+    return page(f"Quantisation of {report['source']}", _STYLE, report["warnings"], parts)
 
 
 def _plot(shapes: Sequence[str], height: int, label: str) -> str:

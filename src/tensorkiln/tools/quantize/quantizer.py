@@ -133,7 +133,7 @@ class Quantizer:
             report = {"source": source.name, "output": os.fsdecode(output), "bytes": sizes, **measured}
             for draft in drafts[1:]:
                 with creating(draft) as file:
-                    file.write(render_page(report).encode(errors="backslashreplace"))
+                    file.write(render_page(report))
         for message in report["warnings"]:
             warnings.warn(message, stacklevel=3)
         return report

@@ -1,10 +1,8 @@
 """A report as rows of text, for the terminal and for the page."""
 
 from collections.abc import Mapping
-from typing import Any
 
-Report = Mapping[str, Any]
-Row = tuple[str, ...]
+from tensorkiln.tables.pages import Report, Row
 
 
 def percent(share: float | None) -> str:
