@@ -1,6 +1,7 @@
 """Compares a backend with the reference on many random programs, and prints a small reproducer for each fault.
 
 python scripts/differential.py 0 20000
+python scripts/differential.py 0 2000 --gradients
 """
 
 import argparse
@@ -18,10 +19,12 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 from support.differential.programs import Program
+from support.differential.slopes import name_of
 from support.differential.trials import Outcome, shrunk, trial
 from support.graphs import compile_for_cpu
 
 from tensorkiln.backends.cpu.isa.target import TARGETS, can_run
+from tensorkiln.passes.differentiation.table import RULES
 
 PROGRAMS_PER_COMPILATION = 20
 LONGEST_TRIAL_SECONDS = 300
@@ -61,15 +64,19 @@ def main():
     parser.add_argument(
         "--backend", metavar="MODULE:FUNCTION", help="compiles a graph; default: each CPU target in turn"
     )
+    parser.add_argument(
+        "--gradients", action="store_true", help="differentiate, and compare with finite differences too"
+    )
     arguments = parser.parse_args()
     targets = [None, *(name for name, target in TARGETS.items() if can_run(target))]
     backends = [partial(compile_for_cpu, target=target, threads=threads) for target in targets for threads in (1, 2)]
     if arguments.backend:
         backends = [pkgutil.resolve_name(arguments.backend)]
 
+    draw = Program.differentiated if arguments.gradients else Program.drawn
     attempt, counts, faults, started = Worker(), Counter(), 0, time.monotonic()
     for first in range(arguments.first, arguments.stop, PROGRAMS_PER_COMPILATION):
-        programs = list(map(Program.drawn, range(first, min(first + PROGRAMS_PER_COMPILATION, arguments.stop))))
+        programs = list(map(draw, range(first, min(first + PROGRAMS_PER_COMPILATION, arguments.stop))))
         backend = backends[first // PROGRAMS_PER_COMPILATION % len(backends)]
         outcome = attempt(programs, backend)
         counts += outcome.counts
@@ -82,6 +89,8 @@ def main():
     attempt.close()
     print(f"\n{faults} faults in {time.monotonic() - started:.0f} s")
     print(", ".join(f"{name} {count}" for name, count in counts.most_common()))
+    if arguments.gradients:
+        print("not reached:", ", ".join(name for name in map(name_of, RULES) if not counts[name]) or "no rule")
     return bool(faults)
 
 

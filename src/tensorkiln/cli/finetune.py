@@ -41,9 +41,7 @@ def finetune(
     batch_size: Annotated[int, typer.Option(metavar="N", help="For --layers.")] = BATCH_SIZE,
     learning_rate: Annotated[float, typer.Option(metavar="R", help="For --layers.")] = LEARNING_RATE,
     seed: Annotated[int, typer.Option(metavar="N", help="Decides what is held out, and all else that is drawn.")] = 0,
-    size: Annotated[
-        int | None, typer.Option(metavar="N", help="The pictures' side, if the model leaves it open.")
-    ] = None,
+    size: Annotated[int | None, typer.Option(metavar="N", help="The pictures' side, if the model has none.")] = None,
     preprocessing: Preprocessing,
     weights: Weights = None,
     pooling: Pooling = None,

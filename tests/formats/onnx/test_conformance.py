@@ -54,12 +54,16 @@ if np.float32(8).astype(ml_dtypes.int4):  # the runner computes its expectations
 
 
 @functools.cache
-def node_tests(backend):
-    """The runner's other groups are whole models, which it downloads."""
+def runner_tests(backend):
+    """By group. Some groups are whole models, which it downloads."""
     prepare = functools.partial(onnx_backend.prepare, backend=backend, threads=1)
     chosen = types.SimpleNamespace(prepare=prepare, supports_device=onnx_backend.supports_device)
     with warnings.catch_warnings(action="ignore"):  # the cases overflow on purpose as they are generated
-        return onnx.backend.test.BackendTest(chosen).test_cases["OnnxBackendNodeModelTest"]
+        return onnx.backend.test.BackendTest(chosen).test_cases
+
+
+def node_tests(backend):
+    return runner_tests(backend)["OnnxBackendNodeModelTest"]
 
 
 def case_names():
@@ -73,6 +77,12 @@ def test_node(backend, name, request, monkeypatch):
     if (known := KNOWN_FAILURES.get(name)) and backend in known.backends:
         request.applymarker(pytest.mark.xfail(reason=known.reason, raises=known.error, strict=True))
     getattr(node_tests(backend)(), f"{name}_cpu")()
+
+
+@pytest.mark.parametrize("name", ["test_gradient_of_add", "test_gradient_of_add_and_mul"])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_gradient(backend, name):
+    getattr(runner_tests(backend)["OnnxBackendSimpleModelTest"](), f"{name}_cpu")()
 
 
 def test_known_failures_are_cases():

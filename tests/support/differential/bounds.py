@@ -20,7 +20,7 @@ from tensorkiln.ops.movement import Movement, Reshape
 from tensorkiln.ops.packed import LARGEST_ROUNDED, BlockMatMul, NarrowMatMul
 from tensorkiln.ops.reduction import ArgExtreme, Cumulative, Normalize, Reduce, Softmax
 from tensorkiln.ops.selection import TopK
-from tensorkiln.ops.windows import Conv, ConvTranspose, Pool
+from tensorkiln.ops.windows import Conv, ConvTranspose, ConvWeightGradient, Pool
 
 
 def _apply(operator, *balls):
@@ -110,7 +110,9 @@ def _radii(operator, balls, values):
         return operator.evaluate([ball.radius for ball in balls])
     if isinstance(operator, Gather) and all(index.is_exact for index in balls[1:]):
         return operator.evaluate([balls[0].radius, *(index.value for index in balls[1:])])
-    if isinstance(operator, Reduce | Cumulative | Pool | Scatter | Resize | MatMul | Conv | ConvTranspose):
+    if isinstance(
+        operator, Reduce | Cumulative | Pool | Scatter | Resize | MatMul | Conv | ConvTranspose | ConvWeightGradient
+    ):
         return [combined_radius(operator, balls, values[0])]
     if type(operator) in _FORMULAS:
         formula = _FORMULAS[type(operator)](operator, *balls)

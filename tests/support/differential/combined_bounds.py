@@ -10,7 +10,7 @@ from tensorkiln.ir.types import FLOAT32, FLOAT64, is_float
 from tensorkiln.ops.indexing import Resize, Scatter
 from tensorkiln.ops.matmul import MatMul
 from tensorkiln.ops.reduction import Cumulative
-from tensorkiln.ops.windows import Conv, ConvTranspose
+from tensorkiln.ops.windows import Conv, ConvTranspose, ConvWeightGradient
 
 _HEADROOM = 2.0**-16  # a sum this near to overflow may overflow once its factors are regrouped
 _WINOGRAD_CHANNELS, _WINOGRAD_GROWTH = 16, 4
@@ -48,7 +48,9 @@ def _sum_radius(operator, combine, balls, value):
         undecided |= is_odd[1].any(tuple(range(value.ndim - 1)))
     if isinstance(operator, Resize):
         undecided |= ~np.isfinite(value)
-    elif isinstance(operator, MatMul | Conv) and any(mask.any() for mask in is_odd):  # zero times infinity
+    elif isinstance(operator, MatMul | Conv | ConvWeightGradient) and any(
+        mask.any() for mask in is_odd
+    ):  # zero times infinity
         odd, zero = [mask * 1.0 for mask in is_odd], [ball.holds_zero * 1.0 for ball in balls]
         undecided |= combine(odd[0], zero[1]) + combine(zero[0], odd[1]) > 0
     return unless(undecided, radius)

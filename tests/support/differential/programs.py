@@ -5,9 +5,13 @@ from dataclasses import dataclass, replace
 from support.differential import layers  # noqa: F401  # registers its recipes
 from support.differential.recipes import RECIPES, drawn_recipe
 from support.differential.scene import MOST_ELEMENTS, Inputs, Scene, UnfitError, need
+from support.differential.slopes import with_gradients
 from support.draws import Draw
 from tensorkiln import Error, builder
-from tensorkiln.ir.types import FLOAT32
+from tensorkiln.ir.types import FLOAT32, FLOAT64, is_float
+from tensorkiln.ops.elementwise import Bitcast
+from tensorkiln.ops.packed import PackedMatMul
+from tensorkiln.passes.differentiation import check_differentiable
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class Program:
     """The shares of sizes that are open and that are zero, of elements that are special, and of textured tensors."""
     extra_outputs: int = 0
     """How many values from within the steps are outputs too."""
+    is_differentiated: bool = False
+    """Then it has only steps that have gradients, and those follow its outputs."""
 
     @staticmethod
     def drawn(seed):
@@ -44,6 +50,14 @@ class Program:
             wildness=draw.choice(0, 0.5, 1),
             extra_outputs=draw.choice(0, 0, 1, 2),
         )
+
+    @staticmethod
+    def differentiated(seed):
+        """Small, and on plain data."""
+        draw = Draw([seed, 3])
+        names = [name for name in (drawn_recipe(draw) for _ in range(draw.integer(2, 6))) if name != "deep_sum"]
+        steps = tuple((name, draw.integer(0, 9999), place) for place, name in enumerate(names))
+        return Program(seed, steps, draw.choice(3, 5, 9, 17), draw.choice(0, 0, 0.5), is_differentiated=True)
 
     def without(self, place):
         """What took the step's result takes its operand."""
@@ -71,20 +85,32 @@ class Program:
                 try:
                     results.append(RECIPES[name][0](Scene(seed, self, inputs, _values(inputs.graph)), results[source]))
                     need(scene.room(results[-1]))
+                    if self.is_differentiated:
+                        _need_gradient(results[-1], inputs)
                 except (UnfitError, Error):
                     return self.without(place).build()
-        taken = {source for _, _, source in self.steps}
-        outputs = [value for place, value in enumerate(results) if place not in taken]
+            taken = {source for _, _, source in self.steps}
+            outputs = [value for place, value in enumerate(results) if place not in taken]
+            outputs = with_gradients(outputs, inputs.graph.inputs) if self.is_differentiated else outputs
         inputs.graph.set_outputs([*outputs, *(scene.choice(*_values(inputs.graph)) for _ in range(self.extra_outputs))])
         inputs.graph.remove_dead_nodes()
         return inputs
+
+
+def _need_gradient(y, inputs):
+    """Finite differences need all floats to be widened to float64."""
+    graph = inputs.graph
+    need(all(x.dtype in (FLOAT32, FLOAT64) for x in _values(graph) if is_float(x.dtype)))
+    need(not any(isinstance(node.operator, Bitcast | PackedMatMul) or node.operator.subgraphs for node in graph))
+    check_differentiable(y, [x for x in graph.inputs if is_float(x.dtype)])
+    inputs.examples.array(y)  # raises for a step that has no answer
 
 
 def _first_input(scene):
     shape, elements = [], scene.choice(100, 1000, 1000, MOST_ELEMENTS // 3)
     for _ in range(scene.choice(0, 1, 1, *(2, 3, 4) * 5, 5)):
         shape.insert(scene.integer(0, len(shape)), scene.size(elements // max(scene.estimate(*shape), 1) // 2))
-    return scene.fed(shape, FLOAT32 if scene.chance(0.5) else scene.dtype())
+    return scene.fed(shape, FLOAT32 if scene.chance(0.5) or scene.program.is_differentiated else scene.dtype())
 
 
 def _values(graph):

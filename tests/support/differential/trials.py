@@ -11,6 +11,7 @@ import numpy as np
 
 from support.differential.balls import UndecidedError
 from support.differential.bounds import allowed_results
+from support.differential.slopes import check_slopes, counting_rules
 from support.draws import Draw
 from tensorkiln import InputError
 from tensorkiln.ir.graph import Graph
@@ -26,7 +27,7 @@ _TIGHT = 1e-3  # of an output's largest finite magnitude
 class Outcome:
     fault: str | None = None
     counts: Counter = field(default_factory=Counter)
-    """Graphs, refused feeds, operators, and output elements by how narrow their bound was."""
+    """Graphs, refused feeds, operators, rules, slopes, and output elements by how narrow their bound was."""
 
 
 def _joins_nothing(node):
@@ -38,7 +39,8 @@ class _Subject:
     """A program's graph, with the feeds that have an answer, and those that the reference refuses."""
 
     def __init__(self, program):
-        inputs = program.build()
+        with counting_rules() as rules:
+            inputs = program.build()
         self.graph, self.answered, self.refused = inputs.graph, [], []
         for feeds in (inputs.example_feeds(), inputs.other_feeds(Draw([program.seed, 2]))):
             try:
@@ -47,6 +49,10 @@ class _Subject:
                 self.refused += [] if any(map(_joins_nothing, self.graph.walk())) else [feeds]
             except UndecidedError:
                 pass
+        self.counts = Counter()
+        if program.is_differentiated and self.answered:
+            self.counts = check_slopes(self.graph, self.answered[0][0])
+            self.counts += rules if self.counts["slopes agree"] else {}
 
 
 def _joined(graphs):
@@ -92,6 +98,7 @@ def _check(programs, backend, counts):
     counts["graphs"] += len(subjects)
     executable = backend(graph)
     for subject in subjects:
+        counts.update(subject.counts)
         for refused in subject.refused:
             counts["refusals"] += 1
             try:

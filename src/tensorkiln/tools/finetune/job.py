@@ -28,6 +28,7 @@ from tensorkiln.tools.finetune.settings import Settings
 from tensorkiln.tools.finetune.texts import TABLE_SUFFIXES, TEXT_SUFFIXES, list_table, tune_embedder
 
 FileName = str | os.PathLike[str]
+_KINDS: list[tuple[str, ...]] = [PICTURE_SUFFIXES, ARRAY_SUFFIXES, TEXT_SUFFIXES]
 
 
 def run(source: Location, data: Path, output: FileName, page: FileName | None, settings: Settings) -> dict[str, Any]:
@@ -53,9 +54,7 @@ def _tune(source: Location, name: str | None, data: Path, settings: Settings) ->
     if data.is_dir():
         examples = list_folder(data)
         counts = Counter(example.content.suffix.lower() for example in examples if example.label)
-        suffixes = max(
-            PICTURE_SUFFIXES, ARRAY_SUFFIXES, TEXT_SUFFIXES, key=lambda kind: sum(map(counts.__getitem__, kind))
-        )
+        suffixes = max(_KINDS, key=lambda kind: sum(counts[suffix] for suffix in kind))
     elif not data.exists():
         raise InputError(f"cannot read {data}: there is no such folder or file")
     elif data.suffix.lower() in TABLE_SUFFIXES:

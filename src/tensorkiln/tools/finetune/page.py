@@ -24,7 +24,7 @@ _STYLE = """
 .confusion thead th { writing-mode: vertical-rl; rotate: 180deg; border: 0 }
 .mistakes { display: grid; grid-template-columns: repeat(auto-fill, 160px); gap: 16px }
 figure { margin: 0; font-size: 13px; overflow-wrap: anywhere } small { display: block; color: #4a5565 }
-img { display: block; width: 160px; height: 160px; object-fit: cover }
+img { display: block; width: 160px; height: 160px }
 blockquote { margin: 0 0 .3em; padding: .5em; background: #f1f3f6 }
 """
 _SIDE, _LONGEST_QUOTE, _MOST_SHOWN = 160, 200, 200
@@ -50,29 +50,27 @@ def _confusion(report: Report) -> str:
     headings = [f"<th>{escape(each['label'])}</th>" for each in report["classes"]]
     lines = []
     for row, counts in enumerate(report["confusion"]):
-        colours = (
-            f"{_RIGHT if at == row else _WRONG} / {0.6 * count / sum(counts):.2f}" for at, count in enumerate(counts)
-        )
-        pairs = zip(colours, counts, strict=True)
-        cells = "".join(f'<td style="background: rgb({colour})">{count or ""}</td>' for colour, count in pairs)
+        cells = "".join(_cell(count, sum(counts), _RIGHT if at == row else _WRONG) for at, count in enumerate(counts))
         lines.append(f"<tr>{headings[row]}{cells}</tr>")
     return f'<table class="confusion"><thead><tr><th></th>{"".join(headings)}</tr></thead>{"".join(lines)}</table>'
 
 
+def _cell(count: int, total: int, colour: str) -> str:
+    return f'<td style="background: rgb({colour} / {0.6 * count / total:.2f})">{count or ""}</td>'
+
+
 def _figure(mistake: Report, example: Example) -> str:
     verdict = f"<b>{escape(mistake['label'])}</b>, taken for {escape(mistake['predicted'])} ({mistake['score']:.0%})"
-    return (
-        f"<figure>{_preview(example)}<figcaption>{verdict}<small>{escape(example.name)}</small></figcaption></figure>"
-    )
+    caption = f"<figcaption>{verdict}<small>{escape(example.name)}</small></figcaption>"
+    return f"<figure>{_preview(example)}{caption}</figure>"
 
 
 def _preview(example: Example) -> str:
     """Arrays have none."""
     with suppress(InputError):
         if isinstance(example.content, Path):
-            ImageOps.pad(decode_picture(example.content), (_SIDE, _SIDE), color="white").save(
-                file := io.BytesIO(), "JPEG"
-            )
+            thumbnail = ImageOps.pad(decode_picture(example.content), (_SIDE, _SIDE), color="white")
+            thumbnail.save(file := io.BytesIO(), "JPEG")
             return f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}">'
     with suppress(InputError):
         if isinstance(example.content, Path | str):

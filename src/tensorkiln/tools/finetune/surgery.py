@@ -12,7 +12,7 @@ from tensorkiln.formats.native.builder import NativeBuilder
 from tensorkiln.ir.cuts import upstream
 from tensorkiln.ir.graph import Node, Value
 from tensorkiln.ir.layout import estimate
-from tensorkiln.ir.program import Port, Program
+from tensorkiln.ir.program import HEAD_KEY, PROBABILITIES, Port, Program
 from tensorkiln.ir.symbols import Size
 from tensorkiln.ir.types import FLOAT32, Array, TensorType, is_float
 from tensorkiln.model.layers import exposing, find_layers, quantized_node
@@ -22,7 +22,8 @@ from tensorkiln.ops.packed import PackedMatMul
 from tensorkiln.ops.windows import Conv, ConvTranspose, Pool
 from tensorkiln.passes.specialise import specialise
 
-OUTPUT = "probabilities"
+_OF_OUTPUTS = (HEAD_KEY, "task", "names")
+"""The metadata, ours and Ultralytics', that tells how the old outputs are read."""
 
 
 @dataclass(frozen=True)
@@ -127,8 +128,10 @@ def end_with(program: Program, logits: Value, kept: int = 0) -> Program:
     (build := NativeBuilder(program.graph)).origin, graph = "head", program.graph
     graph.set_outputs([*graph.outputs[:kept], build("softmax", logits, axis=-1)])
     graph.remove_dead_nodes()
-    outputs = [*program.outputs[:kept], Port(OUTPUT, FLOAT32, None)]
-    return replace(program, outputs=outputs, tensors={**program.tensors, OUTPUT: graph.outputs[-1]})
+    outputs = [*program.outputs[:kept], Port(PROBABILITIES, FLOAT32, None)]
+    tensors = {**program.tensors, PROBABILITIES: graph.outputs[-1]}
+    metadata = {key: text for key, text in program.metadata.items() if key not in _OF_OUTPUTS}
+    return replace(program, outputs=outputs, tensors=tensors, metadata=metadata)
 
 
 def loosen_layers(program: Program, features: Value, count: int | None) -> tuple[list[str], list[Value]]:

@@ -24,11 +24,8 @@ def summary_rows(report: Report) -> list[Row]:
 
 
 def class_rows(report: Report) -> list[Row]:
-    keys = ("learnt", "held_out", "right", "label")
-    return [
-        ("learnt", "held out", "right", "class"),
-        *(tuple(str(each[key]) for key in keys) for each in report["classes"]),
-    ]
+    rows = [tuple(str(each[key]) for key in ("learnt", "held_out", "right", "label")) for each in report["classes"]]
+    return [("learnt", "held out", "right", "class"), *rows]
 
 
 def confusion_rows(report: Report) -> list[Row]:
