@@ -103,3 +103,12 @@ def test_a_part_whose_place_is_read_after_it_is_computed(target):
     comparison = assert_like_reference(insert, x, y, np.int64(2), target=target)
     for position in (0, 6):
         comparison.check(x, y, np.int64(position))
+
+
+@pytest.mark.parametrize("move", [lambda y: builder.reshape(y, (2, 3, 4)), lambda y: builder.concat([y, -y], 0)])
+def test_a_softmax_in_place_spares_what_was_moved_into_its_input(move):
+    def function(x):
+        weights = builder.softmax(move(y := builder.exp(x)), -1)
+        return weights, y * builder.reduce("maximum", weights, range(weights.rank), keep=False)
+
+    assert_like_reference(function, floats(6, 4))

@@ -16,6 +16,8 @@ from tensorkiln.codegen.scalar import row_formulas
 from tensorkiln.codegen.scalar.formulas import FORMULAS
 from tensorkiln.codegen.scalar.numbers import Number
 from tensorkiln.ir import symbols
+from tensorkiln.ir.graph import Value
+from tensorkiln.ops.movement import Concat, Reshape
 from tensorkiln.ops.reduction import Combiner, Normalize, Softmax
 
 Reader = Callable[[Vectors, Index, Mask], Number]
@@ -83,7 +85,18 @@ def _rows(lowering: Lowering, kernel: Kernel, site: Site, first_axis: int, cost:
 
 def _in_place(lowering: Lowering, site: Site) -> View | None:
     """A row is written where it has just been read, which halves the traffic of a tensor beyond the caches."""
-    return lowering.result(site.output, dense=True) if isinstance(site.node.operator, Softmax) else None
+    is_wanted = isinstance(site.node.operator, Softmax) and _holds_nothing_shared(site.inputs[0])
+    return lowering.result(site.output, dense=True) if is_wanted else None
+
+
+def _holds_nothing_shared(x: Value) -> bool:
+    """What is reshaped or joined into it may lie in its memory, and be needed later."""
+    values = [x]
+    while values and len((value := values[-1]).users) == 1:
+        values.pop()
+        if value.producer and isinstance(value.producer.operator, Reshape | Concat):
+            values += set(value.producer.inputs)
+    return not values
 
 
 @lowers(Softmax, epilogue=True, place_input=_in_place)
