@@ -21,7 +21,7 @@ from tensorkiln.errors import Error
 from tensorkiln.ir.program import Port
 from tensorkiln.model.preprocessing.options import Preprocessing
 from tensorkiln.tasks.embedding import open_encoder
-from tensorkiln.tasks.kinds import kind_of, require_task_packages
+from tensorkiln.tasks.kinds import classifies_texts, kind_of, require_task_packages
 from tensorkiln.tasks.opened import Opened
 from tensorkiln.tasks.speech import open_transcriber
 
@@ -86,7 +86,7 @@ class Kind:
 
 def choose_kind(given: Given) -> Kind:
     """Refuses the options that it would ignore."""
-    kind = _KINDS.get(kind_of(given.model.model), _TENSORS)
+    kind = _TEXT_CLASSIFIER if classifies_texts(name := given.model.model) else _KINDS.get(kind_of(name), _TENSORS)
     others = {name for other in (_TENSORS, *_KINDS.values()) for name in other.options} - {*kind.options}
     for options in (given.model, given.pictures, given.work, given.answer):
         for field in fields(options):
@@ -158,6 +158,17 @@ def _embedding(given: Given) -> Prepared:
     return Embedding(loaded, prompt, own.dimensions, own.normalize), {"--pooling": own.pooling, **settings}
 
 
+def _classifying(given: Given) -> Prepared:
+    require_task_packages("embedder")
+    from tensorkiln.tasks.embedding.classifier import TextClassifier
+    from tensorkiln.tools.batch.texts import Classifying
+
+    question, opener = given.answer.question(), functools.partial(open_encoder, "embedder", weights=None)
+    build = functools.partial(TextClassifier, max_tokens=given.work.max_tokens, labels=question.labels)
+    loaded, settings = _load(given, opener, build)
+    return Classifying(loaded, question), settings
+
+
 def _reranking(given: Given) -> Prepared:
     require_task_packages("reranker")
     from tensorkiln.tasks.embedding.models import Reranker
@@ -221,6 +232,9 @@ _PROGRAM = ("shape", "input_tensor", "output_tensor", "signature", "trust_code",
 _PICTURES = ("normalise", "resize", "channel_order", "mean", "scale", *(field.name for field in fields(AnswerOptions)))
 _TEXTS = ("weights", "max_tokens", "prompt", "prompt_name")
 _TENSORS = Kind("a model of tensors", (*_PROGRAM, *_PICTURES, "keep_batch_axis"), _list_tensors, _tensors)
+_TEXT_CLASSIFIER = Kind(
+    "a classifier of texts", ("max_tokens", "labels", "top", "threshold"), _list_texts, _classifying, "text"
+)
 _KINDS: dict[str | None, Kind] = {
     "embedder": Kind("an embedder", (*_TEXTS, "pooling", "dimensions", "normalize"), _list_texts, _embedding, "text"),
     "reranker": Kind("a reranker", (*_TEXTS, "query"), _list_texts, _reranking, "text"),

@@ -12,6 +12,7 @@ from tensorkiln.errors import InputError
 from tensorkiln.model.preprocessing.declared import SAMPLE_RATES
 from tensorkiln.model.preprocessing.options import Preprocessing
 from tensorkiln.system.packages import require_packages
+from tensorkiln.tasks.kinds import classifies_texts
 
 
 @with_picture_options
@@ -52,8 +53,15 @@ def run(
     # These import Pillow, which the other commands do without.
     from tensorkiln.cli.media_inputs import MediaInputs
     from tensorkiln.cli.run_once import run_once
+    from tensorkiln.cli.run_text import run_text
 
-    given, question = MediaInputs(inputs), answer.question(draws=bool(draw))
+    question, inputs = answer.question(draws=bool(draw)), inputs or []
+    if not any(each.lower().endswith((".npy", ".npz")) for each in inputs) and classifies_texts(options.model):
+        if output or sample_rate or question.needs_boxes or preprocessing != Preprocessing():
+            raise InputError("of the options for inputs and answers, a text takes --labels, --top and --threshold")
+        run_text(options, inputs, question, as_json=as_json)
+        return
+    given = MediaInputs(inputs)
     if not given.pictures and not given.videos and (question.needs_boxes or preprocessing != Preprocessing()):
         names = "--draw, --head, --overlap, --normalise, --resize, --channel-order, --mean and --scale"
         raise InputError(f"{names} need a picture among the inputs")

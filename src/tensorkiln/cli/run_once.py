@@ -15,7 +15,7 @@ from tensorkiln.cli.output_arrays import flattened, stacked
 from tensorkiln.cli.summaries import content_text, summarise_array, type_text
 from tensorkiln.cli.terminal import progress, show, show_json, show_table
 from tensorkiln.errors import Error, InputError
-from tensorkiln.ir.program import Port
+from tensorkiln.ir.program import PROBABILITIES, Port
 from tensorkiln.model.preprocessing.options import Preprocessing
 from tensorkiln.model.preprocessing.picture_input import picture_port
 from tensorkiln.system.atomic import replacing
@@ -58,7 +58,8 @@ def run_once(
         model = (replace(options, model=str(subject.location)) if subject else options).load()
         _check_room(None if paints else output, model.outputs)
         metadata = subject.metadata if subject else {}
-        if not subject and (given.sounds or question.is_asked):
+        is_tuned = [port.name for port in model.outputs] == [PROBABILITIES]
+        if not subject and (given.sounds or question.is_asked or is_tuned):
             metadata = (program := options.read()).all_metadata()
             reader = answers.classes_reader(program, model.outputs, metadata, question, over_time=bool(given.sounds))
         with progress(f"Running {options.model}"):
@@ -119,7 +120,7 @@ def _show(report: Mapping[str, Any], given: MediaInputs, reader: Reader | None) 
     for summary in given.summaries:
         show(preparation_text(summary))
     if reader and (rows := report.get(reader.key)):
-        show_table(list(map(_found_row, rows)))
+        show_table(list(map(found_row, rows)))
     elif reader and reader.threshold and reader.key in report:
         nothing = "box has a score" if isinstance(reader, answers.Boxes) else "class has a probability"
         show(f"no {nothing} of {reader.threshold:g} or more")
@@ -129,6 +130,6 @@ def _show(report: Mapping[str, Any], given: MediaInputs, reader: Reader | None) 
         show("{file}: {output} at {size[1]}x{size[0]}; {legend}".format(**painted))
 
 
-def _found_row(item: Mapping[str, Any]) -> list[str]:
+def found_row(item: Mapping[str, Any]) -> list[str]:
     box = ["({:.0f}, {:.0f}) to ({:.0f}, {:.0f})".format(*item["box"])] if "box" in item else []
     return [f"{item['score']:.3f}", str(item["class"]), item["label"] or "", *box]

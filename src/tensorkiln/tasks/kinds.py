@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import os
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats import GGUF_MAGIC
 from tensorkiln.formats.source import Source
+from tensorkiln.ir.program import LABELS_KEY
 from tensorkiln.storage.container import Container, is_container
 from tensorkiln.system.packages import require_packages
 from tensorkiln.tasks.text.folders import CONFIG, MODULES, SETTINGS, Folder, names_folder, open_folder
@@ -46,6 +48,14 @@ def kind_of(name: str) -> Kind | None:
     if is_gguf(source := Source(name)):
         return "language_model"
     return _saved_kind(saved_metadata(source)) if is_container(source.data) else None
+
+
+def classifies_texts(source: object) -> bool:
+    """Whether it names an embedder that was fine-tuned."""
+    name = os.fsdecode(source) if isinstance(source, str | os.PathLike) else ""
+    if not name.lower().endswith(".kiln") or os.path.isdir(name) or not is_container((file := Source(name)).data):
+        return False
+    return {LABELS_KEY, metadata_key("embedder")} <= saved_metadata(file).keys()
 
 
 def folder_kind(folder: Folder) -> Kind:

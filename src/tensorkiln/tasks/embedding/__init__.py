@@ -1,16 +1,18 @@
-"""Embeds and reranks texts. Private but for the two `load_` functions, which import the other modules."""
+"""Embeds and reranks texts. Private but for the `load_` functions, which import the other modules."""
 
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from tensorkiln.model.loading import choose_backend
 
 if TYPE_CHECKING:
+    from tensorkiln.tasks.embedding.classifier import TextClassifier
     from tensorkiln.tasks.embedding.description import Description
     from tensorkiln.tasks.embedding.models import Embedder, Reranker
     from tensorkiln.tasks.opened import Opened
+    from tensorkiln.tasks.vision import Labels
 
 
 def load_embedder(
@@ -61,6 +63,22 @@ def load_reranker(
     from tensorkiln.tasks.embedding.models import Reranker
 
     return Reranker(opened, chosen, max_tokens)
+
+
+def load_text_classifier(
+    source: Any,
+    labels: Labels | None,
+    *,
+    max_tokens: int | None = None,
+    threads: int | None = None,
+    backend: str = "cpu",
+    target: str | None = None,
+    device: str | None = None,
+) -> TextClassifier:
+    chosen, opened = choose_backend(backend, threads, "f32", target, device), open_encoder("embedder", source, None)
+    from tensorkiln.tasks.embedding.classifier import TextClassifier
+
+    return TextClassifier(opened, chosen, max_tokens, labels)
 
 
 def open_encoder(

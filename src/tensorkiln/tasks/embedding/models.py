@@ -11,6 +11,7 @@ import numpy as np
 from tensorkiln.backends import Backend
 from tensorkiln.errors import InputError, UnsupportedError
 from tensorkiln.ir.types import FLOAT32, Array
+from tensorkiln.model.variants import Variants
 from tensorkiln.system.pages import release_compiler_memory
 from tensorkiln.tasks.embedding.description import Description
 from tensorkiln.tasks.embedding.passes import Passes
@@ -37,7 +38,7 @@ class Encoder:
         self.prompts: Mapping[str, str] = dict(description.prompts)
         """The model's own, by name."""
         self._texts = Texts(description, self.max_tokens)
-        self.passes = Passes(opened.compile(backend, "encoder"))
+        self.passes = Passes(self._compile(backend))
         release_compiler_memory()
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -59,6 +60,9 @@ class Encoder:
         return self._texts.encode(
             [check_text(text, f"text {at}") for at, text in enumerate(texts, first)], prompt, query
         )
+
+    def _compile(self, backend: Backend) -> Variants:
+        return self._opened.compile(backend, "encoder")
 
     def _results(self, texts: Iterable[str], prompt: str, query: str | None, progress: Progress) -> Iterator[Array]:
         """A row for each text, a few hundred at a time."""

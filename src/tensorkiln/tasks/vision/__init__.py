@@ -7,8 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorkiln.formats.source import Location
+from tensorkiln.tasks.embedding import load_text_classifier
+from tensorkiln.tasks.kinds import classifies_texts
 
 if TYPE_CHECKING:
+    from tensorkiln.tasks.embedding.classifier import TextClassifier
     from tensorkiln.tasks.vision.classifier import Classifier
     from tensorkiln.tasks.vision.detector import Detector
 
@@ -46,8 +49,15 @@ def load_detector(
 
 def load_classifier(
     source: Location, *, labels: Labels | None = None, size: int | tuple[int, int] | None = None, **options: Any
-) -> Classifier:
-    """Reads a classifier of pictures, whose `classify` gives the best classes. The rest is as for `load_detector`."""
+) -> Classifier | TextClassifier:
+    """Reads a classifier of pictures, whose `classify` gives the best classes. The rest is as for `load_detector`.
+
+    What `finetune` has made of an embedder classifies texts, and takes `max_tokens` and the backend's options.
+    """
+    if classifies_texts(source):
+        if size is not None:
+            raise TypeError("a classifier of texts has no option 'size'")
+        return load_text_classifier(source, labels, **options)
     from tensorkiln.tasks.vision.classifier import Classifier
     from tensorkiln.tasks.vision.subject import Subject
 

@@ -15,13 +15,14 @@ from tensorkiln.model.preprocessing.detectors import possible_heads
 from tensorkiln.model.preprocessing.geometry import Placement
 from tensorkiln.model.preprocessing.picture_input import takes_frames
 from tensorkiln.tasks.vision import THRESHOLD
-from tensorkiln.tasks.vision.classifier import Classification, Scores
+from tensorkiln.tasks.vision.classes import Classification
+from tensorkiln.tasks.vision.classifier import Scores
 from tensorkiln.tasks.vision.detections import Detection
 from tensorkiln.tasks.vision.detector import Head
 from tensorkiln.tasks.vision.labels import aligned_labels, choose_labels
 from tensorkiln.tasks.vision.subject import MASK_INPUT, SIZES_INPUT, Subject
 
-_USUAL_TOP = 5
+USUAL_TOP = 5
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Classes:
 
     def __init__(self, scores: Scores, labels: Mapping[int, str], question: Question) -> None:
         self._reader, self.labels = scores, labels
-        self.top, self.threshold = question.top or _USUAL_TOP, question.threshold or 0.0
+        self.top, self.threshold = question.top or USUAL_TOP, question.threshold or 0.0
 
     def read(self, arrays: Mapping[str, Array], placement: Placement | None) -> list[Classification]:
         return [each for each in self._reader.decode(arrays, self.top) if each.score >= self.threshold]

@@ -4,12 +4,28 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from tensorkiln.errors import InputError
 from tensorkiln.ir.program import Port
 from tensorkiln.ir.types import FLOAT32, Array
+
+
+@dataclass(frozen=True)
+class Classification:
+    label: str | None
+    index: int
+    score: float
+    """A probability."""
+    output: float = field(repr=False)
+    """As the model gives it, which may be a logit."""
+
+    def to_json(self) -> dict[str, Any]:
+        """There the score is the model's own."""
+        return {"class": self.index, "label": self.label, "score": self.output, "probability": self.score}
 
 
 def real_outputs(arrays: Mapping[str, Array], ports: Sequence[Port]) -> dict[str, Array]:
@@ -41,3 +57,13 @@ def best_classes(scores: Array, count: int | None) -> list[int]:
     if np.isnan(scores).any() or np.isposinf(scores).any():
         warnings.warn("some of the model's scores are NaN or infinite, and are left out", stacklevel=3)
     return list(finite[np.argsort(-scores[finite], kind="stable")[:count]].tolist())
+
+
+def check_top(top: int | None) -> None:
+    if top is not None and (not hasattr(top, "__index__") or top < 1):
+        raise InputError(f"top={top!r}: it must be a positive integer")
+
+
+def ranked(outputs: Array, probabilities: Array, labels: Mapping[int, str], top: int | None) -> list[Classification]:
+    places = best_classes(outputs, top)
+    return [Classification(labels.get(at), at, float(probabilities[at]), float(outputs[at])) for at in places]

@@ -6,12 +6,11 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from tensorkiln.errors import InputError, UnsupportedError
+from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.configs import MODEL_CONFIG
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.program import Port, Program
@@ -19,7 +18,7 @@ from tensorkiln.ir.types import Array
 from tensorkiln.model.preprocessing.detectors import possible_heads
 from tensorkiln.ops.unresolved import operator_of
 from tensorkiln.tasks.vision import Labels
-from tensorkiln.tasks.vision.classes import best_classes, real_outputs, scores_name
+from tensorkiln.tasks.vision.classes import Classification, check_top, ranked, real_outputs, scores_name
 from tensorkiln.tasks.vision.frames import Frame, Picture
 from tensorkiln.tasks.vision.labels import aligned_labels, choose_labels
 from tensorkiln.tasks.vision.subject import Subject
@@ -27,20 +26,6 @@ from tensorkiln.tasks.vision.viewer import Viewer
 
 _BOUNDING = re.compile(r"(?i)(?!.*log_?softmax).*(softmax|sigmoid|logistic)")
 _KEEPING = re.compile(r"(?i).*(identity|cast|quantize|reshape|squeeze|flatten|transpose|dropout|view)")
-
-
-@dataclass(frozen=True)
-class Classification:
-    label: str | None
-    index: int
-    score: float
-    """A probability."""
-    output: float = field(repr=False)
-    """As the model gives it, which may be a logit."""
-
-    def to_json(self) -> dict[str, Any]:
-        """There the score is the model's own."""
-        return {"class": self.index, "label": self.label, "score": self.output, "probability": self.score}
 
 
 class Scores:
@@ -71,11 +56,7 @@ class Scores:
     def decode(self, arrays: Mapping[str, Array], top: int | None) -> list[Classification]:
         """Best first."""
         name, outputs = self.vector(arrays)
-        scores, labels = self._probabilities(name, outputs), self.labels_for(len(outputs))
-        return [
-            Classification(labels.get(at), at, float(scores[at]), float(outputs[at]))
-            for at in best_classes(outputs, top)
-        ]
+        return ranked(outputs, self._probabilities(name, outputs), self.labels_for(len(outputs)), top)
 
     def vector(self, arrays: Mapping[str, Array]) -> tuple[str, Array]:
         """The output that has a number for each class, and its name."""
@@ -118,8 +99,7 @@ class Classifier:
 
         A picture is a path, a file's bytes, a Pillow picture, or an array of uint8 in the format `frames`.
         """
-        if top is not None and (not hasattr(top, "__index__") or top < 1):
-            raise InputError(f"top={top!r}: it must be a positive integer")
+        check_top(top)
         return self.viewer.each(picture, frames, lambda frame: self.reader.decode(self.viewer.run(frame)[0], top))
 
 

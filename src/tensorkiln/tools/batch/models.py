@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 from tensorkiln.backends import Backend
@@ -23,6 +23,10 @@ def model_digest(model: str, signature: str | None) -> str:
     read_program(source, signature=signature)  # which finds the files beside it
     members = sorted(path for path in source.folder.rglob("*") if path.is_file()) if source.folder else []
     return _joined([*_file_digests(source), *(Source(path).digest() for path in members if path.stat().st_size)])
+
+
+def labels_digest(labels: Mapping[int, str]) -> str:
+    return _joined([ascii(sorted(labels.items()))])
 
 
 def _opened_digest(opened: Opened[Any]) -> str:

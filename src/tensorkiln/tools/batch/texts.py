@@ -1,4 +1,4 @@
-"""The work of an embedder, and of a reranker: columns of text in, and a vector or a score for each row."""
+"""The work of the encoders: columns of text in, and a vector, classes or a score for each row."""
 
 from __future__ import annotations
 
@@ -14,14 +14,17 @@ from tensorkiln.errors import InputError
 from tensorkiln.ir.program import Port
 from tensorkiln.ir.types import STRING, Array
 from tensorkiln.system.deadlines import Deadline
+from tensorkiln.tasks.embedding.classifier import TextClassifier
 from tensorkiln.tasks.embedding.models import Embedder, Encoder, Reranker
 from tensorkiln.tasks.embedding.texts import Encoded, check_text
+from tensorkiln.tasks.vision.answers import USUAL_TOP, Classes, Question, records
 from tensorkiln.tools.batch.columns import Columns
 from tensorkiln.tools.batch.items import Item
 from tensorkiln.tools.batch.lines import TEXT
 from tensorkiln.tools.batch.listing import InputFile
-from tensorkiln.tools.batch.models import Loaded
+from tensorkiln.tools.batch.models import Loaded, labels_digest
 from tensorkiln.tools.batch.rows import Column, PlainColumn, VectorColumn
+from tensorkiln.tools.batch.vision import ANSWER_TYPES
 from tensorkiln.tools.batch.work import FEWEST_TASKS, Answer, Pending, Plan, Unsettled, Work, attempt
 
 QUERY = "query"
@@ -95,6 +98,22 @@ class Embedding(_Texts[Embedder]):
 
     def _cells(self, results: Array) -> Iterable[Any]:
         return self._loaded.model.fitted(results, self._width, self._normalize)
+
+
+class Classifying(_Texts[TextClassifier]):
+    def __init__(self, loaded: Loaded[TextClassifier], question: Question) -> None:
+        self._top, self._threshold, model = question.top or USUAL_TOP, question.threshold or 0.0, loaded.model
+        settings = {
+            "the labels' digest": labels_digest(model.labels),
+            "--top": self._top,
+            "--threshold": self._threshold,
+        }
+        column = PlainColumn(Classes.key, pa.list_(ANSWER_TYPES[Classes.key]))
+        super().__init__(loaded, model.choose_prompt(), column, [TEXT], settings)
+
+    def _cells(self, results: Array) -> Iterable[Any]:
+        for row in results:
+            yield records([each for each in self._loaded.model.decode(row, self._top) if each.score >= self._threshold])
 
 
 class Reranking(_Texts[Reranker]):

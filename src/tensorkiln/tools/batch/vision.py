@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +21,7 @@ from tensorkiln.tools.batch.cells import cell_value
 from tensorkiln.tools.batch.columns import Columns
 from tensorkiln.tools.batch.items import Item
 from tensorkiln.tools.batch.listing import InputFile, is_array
+from tensorkiln.tools.batch.models import labels_digest
 from tensorkiln.tools.batch.pictures import picture_settings
 from tensorkiln.tools.batch.results import another_job
 from tensorkiln.tools.batch.rows import Column, PlainColumn
@@ -30,7 +30,7 @@ from tensorkiln.tools.batch.work import Answer, Unsettled, Work
 
 _NAMED = [("class", pa.int64()), ("label", pa.string()), ("score", pa.float64())]
 _POINTS = pa.list_(pa.list_(pa.float64()))
-_TYPES = {
+ANSWER_TYPES = {
     "detections": pa.struct([*_NAMED, ("box", pa.list_(pa.float64())), ("keypoints", _POINTS), ("corners", _POINTS)]),
     "classes": pa.struct([*_NAMED, ("probability", pa.float64())]),
 }
@@ -74,7 +74,7 @@ class PictureModel(Unsettled):
         return work, {
             ANSWER: reader.key,
             **picture_settings(self.preprocessing, [viewer.wanted]),
-            "the labels' digest": hashlib.sha256(ascii(sorted(reader.labels.items())).encode()).hexdigest()[:16],
+            "the labels' digest": labels_digest(reader.labels),
             **{f"--{name}": getattr(reader, name) for name in ("top", "threshold", "head", "overlap")},
             "whether the outputs are stored": keeps,
             "--keep-batch-axis": self.keep_batch_axis,
@@ -102,7 +102,7 @@ class Seeing(ModelWork):
         self, samples: Sequence[Mapping[str, Any]], recorded: Sequence[Mapping[str, Any]] | None
     ) -> Sequence[Column]:
         outputs = super()._columns(samples, recorded and recorded[:-1]) if self.keeps_outputs else []
-        return [*outputs, PlainColumn(self._name, pa.list_(_TYPES[self.reader.key]))]
+        return [*outputs, PlainColumn(self._name, pa.list_(ANSWER_TYPES[self.reader.key]))]
 
     def _answer(self, item: Item) -> Answer:
         others = (port for port in self.model.inputs if port.name != self.wanted.name)

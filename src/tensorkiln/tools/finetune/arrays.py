@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import hashlib
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from tensorkiln.errors import InputError, UnsupportedError
 from tensorkiln.formats.source import Location
+from tensorkiln.ir.program import PROBABILITIES
 from tensorkiln.ir.types import Array
 from tensorkiln.model.feeds import accept_feeds
+from tensorkiln.model.loading import load
 from tensorkiln.model.reading import read_program
 from tensorkiln.tables.records import check_regular
 from tensorkiln.tools.finetune.examples import Example
 from tensorkiln.tools.finetune.feeders import Feeder
-from tensorkiln.tools.finetune.settings import READING, Settings
+from tensorkiln.tools.finetune.settings import COMPILING, READING, Settings
 
 ARRAY_SUFFIXES = (".npy", ".npz")
 _LABEL_KEYS = ("labels", "label", "y")
@@ -28,6 +30,7 @@ class Arrays(Feeder):
 
     def __init__(self, source: Location, settings: Settings) -> None:
         settings.refuse_all_but(("layers", "tensor", *READING), "arrays")
+        self._loading = settings.chosen((*COMPILING, "operators"))
         self.program = read_program(source, **settings.chosen(READING))
         self._ports, self._shapes = self.program.inputs, list[tuple[int, ...]]()
 
@@ -53,6 +56,11 @@ class Arrays(Feeder):
 
     def feeds(self, example: Example, random: np.random.Generator) -> Iterator[list[Array]]:
         yield self._arrays(example)
+
+    def answer(self, saved: Path, examples: Sequence[Example]) -> Array:
+        model, names = load(saved, **self._loading), [port.name for port in self._ports]
+        feeds = (dict(zip(names, self._arrays(example), strict=True)) for example in examples)
+        return np.array([model.run(each, model.new_state())[PROBABILITIES][0] for each in feeds])
 
 
 def _read_arrays(path: Path) -> dict[str, Array]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -30,10 +31,14 @@ class Feeder(ABC):
     def feeds(self, example: Example, random: np.random.Generator) -> Iterator[list[Array]]:
         """As it is, and then each of the other copies."""
 
+    @abstractmethod
+    def answer(self, saved: Path, examples: Sequence[Example]) -> Array:
+        """The probabilities that a result gives."""
+
     def all_feeds(self, data: Sorted, settings: Settings, activity: str) -> Iterator[tuple[int, int, list[Array]]]:
-        """With the numbers of the example and of its copy. Every call gives the same."""
+        """Of those that are learnt, with the numbers of the example and of its copy. Every call gives the same."""
         for number, (example, fold) in enumerate(zip(data.examples, data.folds, strict=True)):
             settings.progress(activity, number, len(data.examples))
             feeds = self.feeds(example, np.random.default_rng([settings.seed, number]))
-            for copy, arrays in enumerate(itertools.islice(feeds, 1 if fold == HELD_OUT else self.copies)):
+            for copy, arrays in enumerate(itertools.islice(feeds, 0 if fold == HELD_OUT else self.copies)):
                 yield number, copy, arrays

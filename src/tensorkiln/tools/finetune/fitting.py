@@ -26,6 +26,8 @@ class Plan:
     """The epochs without gain after which it stops."""
     least_steps: int
     """Of an epoch."""
+    smoothing: float = 0.0
+    """What is judged and kept is a running mean of the epochs' weights, of which so much stays from epoch to epoch."""
 
 
 @dataclass
@@ -41,7 +43,7 @@ class Fitter:
     def __init__(self, trainer: Trainer, rows: Rows, classes: Array, copies: int, random: np.random.Generator) -> None:
         self._trainer, self._rows, self._classes, self._copies, self._random = trainer, rows, classes, copies, random
 
-    def logits(self, weights: Sequence[Array], examples: Array) -> Array:
+    def _logits(self, weights: Sequence[Array], examples: Array) -> Array:
         size = self._trainer.batch_size
         batches = (np.resize(examples[start : start + size], size) for start in range(0, len(examples), size))
         parts = [self._trainer.logits(self._rows(each, 0 * each), weights) for each in batches]
@@ -51,7 +53,7 @@ class Fitter:
         self, initial: Sequence[Array], learnt: Array, judges: Array, plan: Plan, tick: Callable[[float], None]
     ) -> Fit:
         """The best weights by the loss of the `judges`, or without any the last. `tick` is told the epochs so far."""
-        trainer, best = self._trainer, Fit(list(initial))
+        trainer, best, weights = self._trainer, Fit(list(initial)), list(initial)
         steps, shares = max(-(-len(learnt) // trainer.batch_size), plan.least_steps), self._shares(learnt)
         batches, hot = self._batches(learnt), np.eye(len(shares), dtype=FLOAT32) * shares / trainer.batch_size
         try:
@@ -64,11 +66,13 @@ class Fitter:
                     inputs = self._rows(examples, self._random.integers(self._copies, size=len(examples)))
                     if not math.isfinite(trainer.step(inputs, hot[self._classes[examples]], rate)):
                         raise FloatingPointError
-                loss = self._loss(trainer.weights, judges)
-                if not all(np.isfinite(each).all() for each in (loss, *trainer.weights)):
+                with np.errstate(all="ignore"):
+                    pairs = zip(weights, trainer.weights, strict=True)
+                    loss = self._loss(weights := [new + (old - new) * plan.smoothing for old, new in pairs], judges)
+                if not all(np.isfinite(each).all() for each in (loss, *weights)):
                     raise FloatingPointError
                 if loss < best.loss or not len(judges):
-                    best = Fit(trainer.weights, loss, epoch + 1)
+                    best = Fit(weights, loss, epoch + 1)
                 elif epoch + 1 - best.epochs >= plan.patience:
                     break
         except (FloatingPointError, KeyboardInterrupt) as error:
@@ -91,7 +95,6 @@ class Fitter:
     def _loss(self, weights: Sequence[Array], examples: Array) -> float:
         if not len(examples):
             return 0.0
-        with np.errstate(all="ignore"):
-            logits, classes = self.logits(weights, examples), self._classes[examples]
-            losses = np.logaddexp.reduce(logits, 1) - logits[np.arange(len(examples)), classes]
-            return float((losses * self._shares(examples)[classes]).mean())
+        logits, classes = self._logits(weights, examples), self._classes[examples]
+        losses = np.logaddexp.reduce(logits, 1) - logits[np.arange(len(examples)), classes]
+        return float((losses * self._shares(examples)[classes]).mean())

@@ -29,8 +29,6 @@ class Head:
     weights: Sequence[Array]
     of_first_fold: Sequence[Array]
     """Weights that have not learnt that fold."""
-    held_out: Array
-    """Those examples' logits."""
     stopped: Stop | None
 
 
@@ -43,8 +41,7 @@ def fit_head(features: Array, data: Sorted, backend: Backend, settings: Settings
     if not (begun := [fit.weights for fit in fits if fit.epochs]) and fits[-1].stopped == "interrupted":
         raise KeyboardInterrupt
     weights, biases = (np.mean(arrays, 0) for arrays in zip(*begun or [fits[0].weights], strict=True))
-    held_out = standard(features[data.held_out, 0]) @ weights + biases
-    return Head(standard, [weights, biases], fits[0].weights, held_out, fits[-1].stopped)
+    return Head(standard, [weights, biases], fits[0].weights, fits[-1].stopped)
 
 
 def _standard_of(features: Array, data: Sorted) -> Standard:

@@ -40,7 +40,9 @@ def run(source: Location, data: Path, output: FileName, page: FileName | None, s
     settings.progress("Saving", 0, 0)
     metadata = {**tuned.program.metadata, LABELS_KEY: "\n".join(tuned.data.labels)}
     save_program(replace(tuned.program, metadata=metadata), destination)
-    report = {"source": name, "output": os.fsdecode(output), **report_on(tuned), "seconds": time.monotonic() - began}
+    settings.progress("Testing the saved model", 0, 0)
+    report = {"source": name, "output": os.fsdecode(output), **report_on(tuned, destination)}
+    report["seconds"] = time.monotonic() - began
     if page:
         with replacing(page) as file:
             file.write(render_page(report, tuned.data.examples))

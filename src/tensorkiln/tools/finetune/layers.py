@@ -19,7 +19,13 @@ from tensorkiln.tools.finetune.settings import Settings
 from tensorkiln.tools.finetune.store import Store
 from tensorkiln.tools.finetune.training import Trainable, Trainer
 
-_PATIENCE, _LEAST_STEPS = 4, 8
+_PATIENCE, _LEAST_STEPS, _SMOOTHING = 8, 10, 0.7
+_USUAL_WEIGHT = 0.05
+
+
+def _pace(weights: Array) -> float:
+    """Adam moves every weight alike, which would wreck the small ones that a folded norm or raw pixels leave."""
+    return min(float(np.sqrt(np.mean(weights**2))) / _USUAL_WEIGHT, 1.0) or 1.0
 
 
 def train_layers(
@@ -31,9 +37,9 @@ def train_layers(
     data: Sorted,
     backend: Backend,
     settings: Settings,
-) -> tuple[Fit, Array | None]:
-    """With the held-out logits, if it has gained. The first fold decides that, which the head must not have learnt."""
-    plan = Plan(settings.learning_rate, settings.epochs, _PATIENCE, _LEAST_STEPS)
+) -> Fit:
+    """It has no epochs unless the first fold gains, which the initial head must not have learnt."""
+    plan = Plan(settings.learning_rate, settings.epochs, _PATIENCE, _LEAST_STEPS, _SMOOTHING)
 
     def tick(epochs: float) -> None:
         settings.progress("Training the layers", int(100 * epochs), 100 * plan.epochs)
@@ -46,10 +52,11 @@ def train_layers(
                 store.add(example, copy, frozen.run(feeds))
             del frozen
         except KeyboardInterrupt:
-            return Fit([], stopped="interrupted"), None
-        trainer, random = Trainer(network, settings.batch_size, backend), np.random.default_rng(settings.seed)
-        fitter = Fitter(trainer, store.rows, np.array(data.classes), feeder.copies, random)
+            return Fit([], stopped="interrupted")
+        trainer = Trainer(network, settings.batch_size, backend, list(map(_pace, initial)))
+        fitter = Fitter(
+            trainer, store.rows, np.array(data.classes), feeder.copies, np.random.default_rng(settings.seed)
+        )
         settings.progress("Compiling the training step", 0, 0)
         fit = fitter.fit(network.to_parameters(initial), *data.parts(0), plan, tick)
-        held_out = fitter.logits(fit.weights, data.held_out) if fit.epochs else None
-    return replace(fit, weights=network.to_constants(fit.weights)), held_out
+    return replace(fit, weights=network.to_constants(fit.weights))

@@ -37,20 +37,20 @@ def tune_network(feeder: Feeder, examples: Sequence[Example], settings: Settings
         Trainable.of(fixed, found.value, constants).check(settings.batch_size)
     head = fit_head(_features(exposing(fixed, [found.value]), feeder, data, backend, settings), data, backend, settings)
     logits, own = surgery.add_head(program, found.value, head.standard, head.weights)
-    tuned = Tuned(program, data, head.held_out, found.name, head.stopped)
+    tuned = Tuned(program, data, feeder.answer, found.name, head.stopped)
     if constants and not head.stopped:
         initial = [*(np.asarray(x.constant) for x in constants), *head.of_first_fold]
-        fit, held_out = train_layers(fixed, logits, constants + own, initial, feeder, data, backend, settings)
+        fit = train_layers(fixed, logits, constants + own, initial, feeder, data, backend, settings)
         tuned = replace(tuned, stopped=fit.stopped, epochs=fit.epochs)
-        if held_out is not None:
-            tuned = replace(tuned, logits=held_out, layers=names)
+        if fit.epochs:
+            tuned = replace(tuned, layers=names)
             for constant, array in zip(constants + own, fit.weights, strict=True):
                 constant.replace_with(Value.of(array))
     return replace(tuned, program=surgery.end_with(program, logits))
 
 
 def _features(program: Program, feeder: Feeder, data: Sorted, backend: Backend, settings: Settings) -> Array:
-    """[examples, copies, width]. Each example starts from a fresh state."""
+    """[examples, copies, width], with zeros for those that are held out. Each example starts from a fresh state."""
     model, features = Variants(lambda: program, backend), np.zeros(0, FLOAT32)
     for example, copy, feeds in feeder.all_feeds(data, settings, "Running the model"):
         row = model.run(feeds, State(b""))[0][0]

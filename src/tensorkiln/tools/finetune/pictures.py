@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -21,7 +22,8 @@ from tensorkiln.tasks.vision.subject import Subject
 from tensorkiln.tools.finetune.augmenting import augmented
 from tensorkiln.tools.finetune.examples import Example
 from tensorkiln.tools.finetune.feeders import Feeder
-from tensorkiln.tools.finetune.settings import PREPARING, READING, Settings
+from tensorkiln.tools.finetune.report import classified
+from tensorkiln.tools.finetune.settings import COMPILING, PREPARING, READING, Settings
 
 _USUAL_SIDE, _LONGEST_SIDE = 224, 1 << 12
 _SPARE = 1.5  # times the model's size is enough for the part of a picture that is taken
@@ -38,6 +40,7 @@ class Pictures(Feeder):
             raise UnsupportedError(f"the model needs {', '.join(map(repr, others))} beside the picture")
         wanted = picture_input(subject.program.inputs, subject.outputs, subject.preprocessing, subject.metadata)
         self._wanted, self._side, self._flips = wanted, max(height, width), settings.flip
+        self._loading = settings.chosen((*COMPILING, "operators"))
         self.program = read_program(subject.location, **settings.chosen(READING))
         facts = recorded(wanted.name, wanted.normalisation, replace(wanted.fitting, size=(height, width), edges=None))
         self.program.metadata, self.copies = {**self.program.metadata, **facts}, 1 + settings.augmentations
@@ -53,3 +56,6 @@ class Pictures(Feeder):
         picture = picture.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=2)
         while True:
             yield [fit_picture(augmented(picture, random, flips=self._flips), self._wanted)[0]]
+
+    def answer(self, saved: Path, examples: Sequence[Example]) -> Array:
+        return classified(saved, [example.content for example in examples], self._loading)

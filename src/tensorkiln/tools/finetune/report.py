@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.ir.program import Program
 from tensorkiln.ir.types import Array
-from tensorkiln.tools.finetune.examples import Sorted
+from tensorkiln.tasks.vision import load_classifier
+from tensorkiln.tools.finetune.examples import Example, Sorted
 from tensorkiln.tools.finetune.fitting import Stop
 
 _Z = 1.959964  # for 95%
@@ -25,8 +27,8 @@ _STOPS = {
 class Tuned:
     program: Program
     data: Sorted
-    logits: Array
-    """Of the held-out examples."""
+    answer: Callable[[Path, Sequence[Example]], Array]
+    """The probabilities that the saved file gives for examples, by the way that a user would take."""
     features: str
     stopped: Stop | None
     layers: Sequence[str] = ()
@@ -34,18 +36,26 @@ class Tuned:
     """For which the layers were trained. None if that was not tried."""
 
 
+def classified(saved: Path, contents: Iterable[Any], options: Mapping[str, Any]) -> Array:
+    """The probabilities for pictures or texts."""
+    classifier = load_classifier(saved, **options)
+    rows = [{each.index: each.score for each in found} for found in classifier.classify(contents, None)]
+    return np.array([[row.get(at, 0.0) for at in classifier.labels] for row in rows])
+
+
 def wilson_interval(right: int, count: int) -> list[float]:
     centre, spread = right + _Z**2 / 2, _Z * math.sqrt(right * (count - right) / count + _Z**2 / 4)
     return [min(max((centre + sign * spread) / (count + _Z**2), 0.0), 1.0) for sign in (-1, 1)]
 
 
-def report_on(tuned: Tuned) -> dict[str, Any]:
+def report_on(tuned: Tuned, saved: Path) -> dict[str, Any]:
     """A row of the confusion table is a true class."""
-    data, logits = tuned.data, tuned.logits
+    data = tuned.data
     held, classes, labels = data.held_out, np.array(data.classes), data.labels
-    guesses, confusion = logits.argmax(1), np.zeros((len(labels),) * 2, int)
+    answers = np.nan_to_num(tuned.answer(saved, [data.examples[at] for at in held]))
+    guesses, confusion = answers.argmax(1), np.zeros((len(labels),) * 2, int)
     np.add.at(confusion, (classes[held], guesses), 1)
-    scores, right = np.exp(logits.max(1) - np.logaddexp.reduce(logits, 1)), int(confusion.trace())
+    scores, right = answers.max(1), int(confusion.trace())
     mistakes = [
         {"name": data.examples[at].name, "label": labels[classes[at]], "predicted": labels[guess], "score": score}
         for at, guess, score in zip(held.tolist(), guesses.tolist(), scores.tolist(), strict=True)

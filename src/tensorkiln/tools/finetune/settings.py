@@ -18,7 +18,7 @@ Progress: TypeAlias = Callable[[str, int, int], None]
 READING = ("shapes", "outputs", "signature", "operators", "inputs")
 PREPARING = ("preprocessing", *(field.name for field in fields(Preprocessing)))
 EMBEDDING = ("weights", "pooling")
-_COMPILING = ("backend", "threads", "target", "device")
+COMPILING = ("backend", "threads", "target", "device")
 _RANGES = {
     "augmentations": (0, 64),
     "epochs": (1, 10**6),
@@ -44,7 +44,7 @@ class Settings:
     options: Mapping[str, Any]
 
     def __post_init__(self) -> None:
-        if unknown := sorted(self.options.keys() - {*READING, *PREPARING, *EMBEDDING, *_COMPILING}):
+        if unknown := sorted(self.options.keys() - {*READING, *PREPARING, *EMBEDDING, *COMPILING}):
             raise TypeError(f"there is no option {unknown[0]!r}")
         for name, (least, most) in _RANGES.items():
             given = getattr(self, name)
@@ -57,7 +57,7 @@ class Settings:
                 raise InputError(f"{name}={given!r}: it must be above 0 and below {limit:g}")
 
     def backend(self) -> Backend:
-        name, threads, target, device = map(self.options.get, _COMPILING)
+        name, threads, target, device = map(self.options.get, COMPILING)
         return choose_backend(name or "cpu", threads, "f32", target, device)
 
     def chosen(self, names: Collection[str]) -> dict[str, Any]:
@@ -68,5 +68,5 @@ class Settings:
         own = {"layers": self.layers, "tensor": self.tensor, "flip": self.flip, "size": self.size}
         for name, value in (own | dict(self.options)).items():
             is_unset = value is None or (isinstance(value, Sized) and not len(value)) or (name in own and not value)
-            if not is_unset and name not in (*names, *_COMPILING):
+            if not is_unset and name not in (*names, *COMPILING):
                 raise UnsupportedError(f"the option {name!r} does not apply to {noun}")

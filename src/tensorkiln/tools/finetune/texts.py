@@ -8,14 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from tensorkiln.errors import InputError
+from tensorkiln.ir.types import Array
 from tensorkiln.tables import delimited, json_lines
 from tensorkiln.tables.records import CSV_SUFFIXES, JSON_SUFFIXES, Record, open_text, storable
 from tensorkiln.tasks.embedding import open_encoder
 from tensorkiln.tools.finetune import surgery
 from tensorkiln.tools.finetune.examples import Example, sort_out
 from tensorkiln.tools.finetune.heads import fit_head
-from tensorkiln.tools.finetune.report import Tuned
-from tensorkiln.tools.finetune.settings import EMBEDDING, Settings
+from tensorkiln.tools.finetune.report import Tuned, classified
+from tensorkiln.tools.finetune.settings import COMPILING, EMBEDDING, Settings
 
 TEXT_SUFFIXES, TABLE_SUFFIXES = (".txt", ".md"), (*CSV_SUFFIXES, *JSON_SUFFIXES, ".json")
 _COLUMNS = ("text", "label")
@@ -73,4 +74,8 @@ def tune_embedder(name: str, examples: Sequence[Example], settings: Settings) ->
     head, program = fit_head(vectors[:, None], data, backend, settings), opened.read()
     logits, _ = surgery.add_head(program, program.graph.outputs[0], head.standard, head.weights)
     program = replace(surgery.end_with(program, logits, 1), metadata=opened.description.to_metadata())
-    return Tuned(program, data, head.held_out, program.outputs[0].name, head.stopped)
+
+    def answer(saved: Path, held_out: Sequence[Example]) -> Array:
+        return classified(saved, map(read_text, held_out), settings.chosen(COMPILING))
+
+    return Tuned(program, data, answer, program.outputs[0].name, head.stopped)

@@ -95,7 +95,9 @@ def _as_used(value: Value) -> tuple[Value, list[int]]:
 class Trainer:
     """Its state is the weights and their two moments. A step replaces the arrays, and never writes into them."""
 
-    def __init__(self, network: Trainable, batch_size: int, compiler: Compiler) -> None:
+    def __init__(self, network: Trainable, batch_size: int, compiler: Compiler, paces: Sequence[float] = ()) -> None:
+        """`paces` has a factor on the learning rate for each parameter. By default it is 1."""
+        self._paces = paces or [1.0] * len(network.parameters)
         self._network, self.batch_size, self._compiler = network, batch_size, compiler
         self.weights: list[Array] = []
         self._moments: list[Array] = []
@@ -132,10 +134,11 @@ class Trainer:
             kept, rate, epsilon = (builder.pick(factors, 0, at) for at in range(3))
             loss = -builder.reduce("add", targets * builder.softmax(logits, 1, logarithm=True), [0, 1], keep=False)
             updated = []
-            for x, mean, square, slope in zip(weights, means, squares, gradients(loss, weights), strict=True):
+            slopes = gradients(loss, weights)
+            for x, mean, square, slope, pace in zip(weights, means, squares, slopes, self._paces, strict=True):
                 mean = mean + (slope - mean) * (1 - BETAS[0])
                 square = square * BETAS[1] + slope * slope * (1 - BETAS[1])
-                updated.append((x * kept - rate * mean / (builder.sqrt(square) + epsilon), mean, square))
+                updated.append((x * kept - rate * pace * mean / (builder.sqrt(square) + epsilon), mean, square))
             graph.set_outputs([loss, *(each[part] for part in range(3) for each in updated)])
         graph.remove_dead_nodes()
         return self._compiler.compile(graph)
