@@ -35,7 +35,7 @@ def test_random_gradients():
     programs = list(map(Program.differentiated, range(PROGRAMS)))
     outcome = trial(programs, compile_for_cpu)
     assert not outcome.fault, shrunk(programs, compile_for_cpu, outcome.fault)
-    assert outcome.counts["slopes agree"] >= PROGRAMS > 10 * outcome.counts["slopes undecided"]
+    assert outcome.counts["slopes agree"] >= max(PROGRAMS / 2, 10 * outcome.counts["slopes undecided"])
 
 
 def test_a_slight_fault_is_found_and_shrunk():

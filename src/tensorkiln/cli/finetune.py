@@ -11,7 +11,7 @@ from tensorkiln.cli.options import AsJson, ModelOptions
 from tensorkiln.cli.picture_options import with_picture_options
 from tensorkiln.cli.terminal import progress_bar, show, show_json, show_table
 from tensorkiln.model.preprocessing.options import Preprocessing
-from tensorkiln.tools.finetune import AUGMENTATIONS, BATCH_SIZE, EPOCHS, HOLDOUT, LEARNING_RATE
+from tensorkiln.tools.finetune import AUGMENTATIONS, BATCH_SIZE, EPOCHS, HOLDOUT
 from tensorkiln.tools.finetune.tables import WIDEST_CONFUSION, class_rows, confusion_rows, mistake_rows, summary_rows
 
 UNSHARED = ("precision", "trust_code")
@@ -39,7 +39,9 @@ def finetune(
     flip: Annotated[bool, typer.Option("--flip", help="Let those be mirrored.")] = False,
     epochs: Annotated[int, typer.Option(metavar="N", help="The most, for --layers.")] = EPOCHS,
     batch_size: Annotated[int, typer.Option(metavar="N", help="For --layers.")] = BATCH_SIZE,
-    learning_rate: Annotated[float, typer.Option(metavar="R", help="For --layers.")] = LEARNING_RATE,
+    learning_rate: Annotated[
+        float | None, typer.Option(metavar="R", help="For --layers; by default 1e-4, and less for many.")
+    ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Decides what is held out, and all else that is drawn.")] = 0,
     size: Annotated[int | None, typer.Option(metavar="N", help="The pictures' side, if the model has none.")] = None,
     preprocessing: Preprocessing,

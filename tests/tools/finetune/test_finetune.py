@@ -156,9 +156,7 @@ def test_the_source_is_never_overwritten(tune, tmp_path):
 
 
 def dense_tflite():
-    return tflite.single_operator(
-        "FULLY_CONNECTED", tflite.floats(1, 4), tflite.floats(3, 4), None, options="FullyConnectedOptions"
-    )[0]
+    return tflite.single_operator("FULLY_CONNECTED", tflite.floats(1, 4), tflite.floats(3, 4), None)[0]
 
 
 def dense_onnx():

@@ -67,6 +67,8 @@ def test_the_result_classifies_texts_and_still_embeds(command, embedder):
     ]
     vectors = [tensorkiln.load_embedder(each, backend="reference").embed(texts) for each in (embedder, "tuned.kiln")]
     np.testing.assert_array_equal(*vectors)
+    command("quantize tuned.kiln -o small.kiln")
+    assert tensorkiln.load_classifier("small.kiln", backend="reference").classify(texts[1])[0].label == best.label
 
 
 @pytest.mark.parametrize(
@@ -82,3 +84,9 @@ def test_what_cannot_be_learnt_is_an_error(tune, embedder, tmp_path, content, op
     (table := tmp_path / "table.csv").write_bytes(content)
     with pytest.raises((InputError, tensorkiln.UnsupportedError), match=message):
         tune(embedder, table, **options)
+
+
+def test_a_model_without_a_tokenizer_takes_no_texts(tune, tmp_path):
+    (table := tmp_path / "table.csv").write_text(delimited(","), "utf-8")
+    with pytest.raises(tensorkiln.UnsupportedError, match="texts need an embedder"):
+        tune(data=table)

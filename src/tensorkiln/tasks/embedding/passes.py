@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from tensorkiln.ir.types import FLOAT32, INT64, Array
+from tensorkiln.ir.types import FLOAT32, Array
 from tensorkiln.model.state import State
 from tensorkiln.model.variants import Variants
 from tensorkiln.system.deadlines import Deadline
@@ -40,19 +40,8 @@ class Passes:
             yield from _filled(places, lengths, 0 if self._is_alone else PASS_TOKENS)
 
     def _run(self, texts: Sequence[Encoded], deadline: Deadline | None) -> Array:
-        lengths, rows = [len(text.tokens) for text in texts], 1 if self.is_packed else len(texts)
-        arrays = {
-            ports.TOKENS: _joined(text.tokens for text in texts).reshape(rows, -1),
-            ports.TYPES: _joined(text.types for text in texts).reshape(rows, -1),
-            ports.TEXTS: np.arange(len(texts), dtype=INT64).repeat(lengths),
-            ports.BOUNDS: np.cumsum([0, *lengths], dtype=INT64),
-            ports.UNPOOLED: np.array([text.unpooled for text in texts], INT64),
-        }
+        arrays = ports.feeds([(text.tokens, text.types, text.unpooled) for text in texts], is_packed=self.is_packed)
         return np.asarray(self._model.run([arrays[port.name] for port in self._model.inputs], self._state, deadline)[0])
-
-
-def _joined(lists: Iterable[list[int]]) -> Array:
-    return np.fromiter(itertools.chain.from_iterable(lists), INT64)
 
 
 def _filled(places: Iterable[int], lengths: Sequence[int], room: int) -> Iterator[list[int]]:

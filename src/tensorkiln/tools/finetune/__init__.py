@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from tensorkiln.formats.source import Location
 
-HOLDOUT, AUGMENTATIONS, EPOCHS, BATCH_SIZE, LEARNING_RATE = 0.2, 4, 30, 16, 1e-4
+HOLDOUT, AUGMENTATIONS, EPOCHS, BATCH_SIZE = 0.2, 4, 30, 16
 
 
 def finetune(
@@ -24,7 +24,7 @@ def finetune(
     flip: bool = False,
     epochs: int = EPOCHS,
     batch_size: int = BATCH_SIZE,
-    learning_rate: float = LEARNING_RATE,
+    learning_rate: float | None = None,
     seed: int = 0,
     size: int | tuple[int, int] | None = None,
     report: str | os.PathLike[str] | None = None,
@@ -42,7 +42,8 @@ def finetune(
         holdout: the share of each class that is kept from all training, for the report.
         augmentations: how many altered copies of each picture are learnt too.
         flip: whether those may be mirrored, which is wrong for writing or for left and right.
-        epochs, batch_size, learning_rate: for `layers`. Training stops early when it no longer helps.
+        epochs, batch_size: for `layers`. Training stops early when it no longer helps.
+        learning_rate: for `layers`; by default 1e-4, and for more than five in proportion less.
         seed: decides what is held out, the augmentations and the order of training.
         size: the side, or the height and width, for a model that leaves them open; by default its own, or 224.
         report: also write the report here, as an HTML page.

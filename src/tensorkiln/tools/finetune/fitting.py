@@ -69,7 +69,7 @@ class Fitter:
                 with np.errstate(all="ignore"):
                     pairs = zip(weights, trainer.weights, strict=True)
                     loss = self._loss(weights := [new + (old - new) * plan.smoothing for old, new in pairs], judges)
-                if not all(np.isfinite(each).all() for each in (loss, *weights)):
+                if not math.isfinite(loss) or not all(np.isfinite(each).all() for each in weights):
                     raise FloatingPointError
                 if loss < best.loss or not len(judges):
                     best = Fit(weights, loss, epoch + 1)

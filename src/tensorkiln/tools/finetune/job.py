@@ -67,8 +67,8 @@ def _tune(source: Location, name: str | None, data: Path, settings: Settings) ->
         raise InputError(f"{data} is neither a folder of classes, an .npz file, nor a .csv, .tsv or .jsonl table")
     kind = kind_of(name) if name else None
     if suffixes is TEXT_SUFFIXES or (kind == "embedder" and data.is_dir()):
-        if name is None:
-            raise UnsupportedError("texts need an embedder's name or path, where its tokenizer is")
+        if name is None or not (kind or name.lower().endswith(".onnx")):
+            raise UnsupportedError("texts need an embedder with its tokenizer, by its hub name, folder or file")
         return tune_embedder(name, examples, settings)
     if name and kind and not (kind == "language_model" and names_folder(name)):  # as any unknown checkpoint seems
         raise UnsupportedError(f"{name} is {noun_of(kind)}, which takes no pictures or arrays")

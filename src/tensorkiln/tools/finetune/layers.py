@@ -20,7 +20,7 @@ from tensorkiln.tools.finetune.store import Store
 from tensorkiln.tools.finetune.training import Trainable, Trainer
 
 _PATIENCE, _LEAST_STEPS, _SMOOTHING = 8, 10, 0.7
-_USUAL_WEIGHT = 0.05
+_RATE, _FEW_LAYERS, _USUAL_WEIGHT = 1e-4, 5, 0.05
 
 
 def _pace(weights: Array) -> float:
@@ -39,7 +39,9 @@ def train_layers(
     settings: Settings,
 ) -> Fit:
     """It has no epochs unless the first fold gains, which the initial head must not have learnt."""
-    plan = Plan(settings.learning_rate, settings.epochs, _PATIENCE, _LEAST_STEPS, _SMOOTHING)
+    count = sum(array.ndim > 1 for array in initial) - 1  # each layer's change adds to that of the features
+    rate = settings.learning_rate or _RATE * min(_FEW_LAYERS / count, 1)
+    plan = Plan(rate, settings.epochs, _PATIENCE, _LEAST_STEPS, _SMOOTHING)
 
     def tick(epochs: float) -> None:
         settings.progress("Training the layers", int(100 * epochs), 100 * plan.epochs)

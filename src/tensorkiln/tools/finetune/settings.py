@@ -37,7 +37,7 @@ class Settings:
     flip: bool
     epochs: int
     batch_size: int
-    learning_rate: float
+    learning_rate: float | None
     seed: int
     size: int | tuple[int, int] | None
     progress: Progress
@@ -53,7 +53,8 @@ class Settings:
                 other = ", or 'all'" * (name == "layers")
                 raise InputError(f"{name}={given!r}: it must be a whole number from {least} to {most:,}{other}")
         for name, limit in (("holdout", 1.0), ("learning_rate", math.inf)):
-            if not isinstance(given := getattr(self, name), numbers.Real) or not 0 < float(given) < limit:
+            is_within = isinstance(given := getattr(self, name), numbers.Real) and 0 < float(given) < limit
+            if not is_within and (name, given) != ("learning_rate", None):
                 raise InputError(f"{name}={given!r}: it must be above 0 and below {limit:g}")
 
     def backend(self) -> Backend:

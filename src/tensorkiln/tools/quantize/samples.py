@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,7 @@ from tensorkiln.ir.program import Port
 from tensorkiln.ir.types import STRING, Array, is_float
 from tensorkiln.model.feeds import accept_feeds
 from tensorkiln.model.preprocessing.picture_input import PictureInput
+from tensorkiln.tasks.embedding import ports as encoder
 from tensorkiln.tasks.vision.decoding import PICTURE_SUFFIXES, decode_picture
 from tensorkiln.tasks.vision.pictures import read_picture
 from tensorkiln.tasks.vision.viewer import side_inputs
@@ -65,7 +67,7 @@ class Samples:
         return replace(self, paths=list(distinct.values())), replace(self, paths=telling)
 
     def first(self) -> Feeds:
-        return self._read(self.paths[0]) if self.paths else {port.name: _made_up(port) for port in self.ports}
+        return self._read(self.paths[0]) if self.paths else _made_up_feeds(self.ports)
 
     def stream(self, activity: str) -> Iterator[tuple[str, Feeds]]:
         """Each with its name."""
@@ -124,15 +126,32 @@ def is_picture(path: Path) -> bool:
     return path.suffix.lower() in PICTURE_SUFFIXES
 
 
+def _entries(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith(".") and path.name != "__MACOSX")
+
+
+def _samples_among(paths: Sequence[Path]) -> list[Path]:
+    sounds = [path for path in paths if path.suffix.lower() == _SOUND_SUFFIX]
+    return [path for path in paths if path.suffix.lower() in _ARRAY_SUFFIXES + PICTURE_SUFFIXES] or sounds
+
+
 def list_samples(folder: str | os.PathLike[str]) -> list[Path]:
+    """The folder's own, or else those of its subfolders in turns, as those may be classes."""
     try:
-        paths = sorted(path for path in Path(folder).iterdir() if not path.name.startswith("."))
+        if not (paths := _samples_among(entries := _entries(Path(folder)))):
+            turns = itertools.zip_longest(*(_entries(path) for path in entries if path.is_dir()))
+            paths = _samples_among([path for turn in turns for path in turn if path])
     except OSError as error:
         raise InputError(f"cannot read the folder {os.fsdecode(folder)}: {error.strerror}") from None
-    sounds = [path for path in paths if path.suffix.lower() == _SOUND_SUFFIX]
-    if not (paths := [path for path in paths if path.suffix.lower() in _ARRAY_SUFFIXES + PICTURE_SUFFIXES] or sounds):
+    if not paths:
         raise InputError(f"{os.fsdecode(folder)} holds no samples: there is no .npz, .npy or image file in it")
     return paths
+
+
+def _made_up_feeds(ports: Sequence[Port]) -> Feeds:
+    """The inputs of a saved embedder have to agree with each other."""
+    text = encoder.feeds([(list(range(_MADE_UP_EXTENT)), [0] * _MADE_UP_EXTENT, 0)], is_packed=True)
+    return text if text.keys() == {port.name for port in ports} else {port.name: _made_up(port) for port in ports}
 
 
 def _made_up(port: Port) -> Array:
