@@ -128,7 +128,8 @@ def main() -> None:
                     *(in_new_process(measure, each, options.steps) for each in engines), strict=True
                 )
                 times = (f"{1e3 * each:,.0f}; {each / own:.2f}" for each in theirs)
-                follows = f"{losses[0][0]:.3f} to {losses[0][-1]:.3f}; {abs(losses[0] - losses[1]).max():.1e}; {abs(losses[2] - losses[1]).max():.1e}"
+                distances = "; ".join(f"{abs(each - losses[1]).max():.1e}" for each in losses[::2])
+                follows = f"{losses[0][0]:.3f} to {losses[0][-1]:.3f}; {distances}"
                 yield (
                     name,
                     "last block" if layers else "all",

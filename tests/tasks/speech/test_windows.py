@@ -151,8 +151,8 @@ def test_a_loop_that_stays_is_said_once(start):
 
 def test_a_window_whose_text_is_cut_is_heard_again_in_parts(start):
     unending = " ".join(map(str, range(60)))
-    transcription, session = start(sound := babble(20), [unending], ["a"], [" b"], is_timed=False)
-    assert transcription.finish().text == "a b"
+    transcription, session = start(sound := babble(20), [unending], ["a"], ["b"], is_timed=False)
+    assert transcription.finish().text == "ab"
     np.testing.assert_array_equal(np.concatenate(session.heard[1:]), sound)
 
 

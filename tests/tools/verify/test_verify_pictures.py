@@ -169,7 +169,8 @@ def test_keypoints_angles_and_masks_count(verify, head, expected, near, far):
         detector(table([16, 16, 16, 8, 0.9, *extras], columns=5 + len(extras)), is_coarse=True, **others)
         for extras in (expected, near, far)
     )
-    assert [counts(verify(each, first, "--head", head)) for each in rest] == [{"matched": 1}, {"changed": 1}]
+    apart = {"lost" if others else "changed": 1}  # a box whose mask is empty is left out
+    assert [counts(verify(each, first, "--head", head)) for each in rest] == [{"matched": 1}, apart]
 
 
 @pytest.mark.filterwarnings("always:boxes are not compared")

@@ -119,7 +119,11 @@ class BlockFormat:
 
 
 BLOCK_FORMATS: Mapping[str, BlockFormat] = {
-    **{name: BlockFormat(each.elements, (each.size,), partial(_by_layout, each)) for name, each in LAYOUTS.items()},
+    **{
+        name: BlockFormat(each.elements, (each.size,), partial(_by_layout, each))
+        for name, each in LAYOUTS.items()
+        if name != "kiln4"
+    },
     "q1_0": BlockFormat(128, (2, 16), lambda scale, codes: (_levels(_fields(codes, 1)) * 2 - 1) * _float(scale)),
     "q2_0": BlockFormat(64, (2, 16), partial(_offset, bits=2, run=1, zero=1)),
     "q8_k": BlockFormat(256, (4, 256, 32), lambda scale, codes, _: _signed(codes) * _float(scale, FLOAT32)),
@@ -132,6 +136,7 @@ BLOCK_FORMATS: Mapping[str, BlockFormat] = {
     ),
     "nvfp4": BlockFormat(64, (4, 32), _nvfp4),
 }
+"""GGML's own."""
 
 
 def decode_blocks(payload: Value, format: BlockFormat, shape: tuple[int, ...]) -> Value:

@@ -23,6 +23,7 @@ from tensorkiln.tasks.speech.session import Session
 _LEAD, _SLACK, _OMISSION = 15, 25, 50
 """In ticks: the quiet that is left before speech, how far off a timestamp may be, and the activity after the last one
 that shows that Whisper has stopped early."""
+_SHORTEST_SPLIT = 8 * TICKS_A_SECOND
 _FALLBACK = (0.2, 0.4, 0.6, 0.8, 1.0)
 _PHRASE, _MOST_TOKENS_A_SECOND = 4, 8
 
@@ -137,7 +138,7 @@ class Transcription:
         has_looped = attempt.temperature > self._request.temperature or attempt.is_cut
         if not spans or _is_invented(impression, attempt.logprob, words, seconds_active, has_looped=has_looped):
             return [], length
-        if (attempt.is_cut or not attempt.is_complete) and ticks == length > self._window // 4:
+        if (attempt.is_cut or not attempt.is_complete) and ticks == length > _SHORTEST_SPLIT:
             shorter = activity.quietest(length // 3, 2 * length // 3)  # or the rest of the window would be lost
             return self._advance(samples[: shorter * TICK], done, is_last=True)
         self.language = self.language or impression.language

@@ -3,8 +3,6 @@
 from typing import Literal
 
 import numpy as np
-import onnx
-
 from tensorkiln import builder
 from tensorkiln.composites import activations, normalization
 from tensorkiln.composites.indexing import tile
@@ -22,7 +20,11 @@ from tensorkiln.ops.movement import replace_axis
 @imports("Cast")
 def cast(x: Value, *, to: str | int) -> Value:
     """Exporters wrote the type's number before the standard asked for it."""
-    return casts.cast(x, to=onnx.TensorProto.DataType.Value(to.upper()) if isinstance(to, str) else to)
+    if isinstance(to, str):
+        import onnx  # which no other saved model needs
+
+        to = int(onnx.TensorProto.DataType.Value(to.upper()))
+    return casts.cast(x, to=to)
 
 
 @imports("Pad")
