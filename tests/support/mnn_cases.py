@@ -109,6 +109,13 @@ def product_of_open_rows(net):
 
 
 @case
+def softmax_of_a_converted_classifier(net):
+    at, x = picture(net, 1, 3, 6, 6)
+    pooled, powers = net.add("Pooling", [at], "Pool", is_global=True), np.exp(x.max((2, 3), keepdims=True))
+    return {net.add("Softmax", [pooled], "Axis", axis=-1): powers / powers.sum()}
+
+
+@case
 def pools(net):
     at, x = picture(net, 1, 3, 6, 6)
 
