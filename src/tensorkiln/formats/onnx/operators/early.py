@@ -3,6 +3,7 @@
 from typing import Literal
 
 import numpy as np
+
 from tensorkiln import builder
 from tensorkiln.composites import activations, normalization
 from tensorkiln.composites.indexing import tile
