@@ -12,6 +12,7 @@ FILES = ["stand_in/driver_cases.py", "test_runs.py", "test_tensor_cores.py", "te
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="the stand-in needs Linux and g++")
+@pytest.mark.slow
 def test_against_a_stand_in():
     options = ["-q", "-p", "backends.gpu.stand_in.plugin", "-p", "no:cacheprovider", "--capture=sys", "--tb=short"]
     chosen = ["-k", "driver_cases or cuda]", *(TESTS / "backends/gpu" / name for name in FILES)]

@@ -87,3 +87,6 @@ def test_gradient(backend, name):
 
 def test_known_failures_are_cases():
     assert KNOWN_FAILURES.keys() <= set(case_names())
+
+
+pytestmark = pytest.mark.slow

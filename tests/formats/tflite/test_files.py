@@ -93,6 +93,7 @@ def test_circle_is_read_by_the_same_importers():
     assert_like_onert(*single_operator("CONV_2D", *operands, outputs=output, options=options, is_circle=True))
 
 
+@pytest.mark.slow
 def test_weights_past_two_gigabytes_are_views_of_the_file(tmp_path):
     model, path, offset = small_network(), tmp_path / "large.tflite", 2**32 + 64
     model.buffers[1] = schema("Buffer", offset=offset, size=WEIGHTS.nbytes)

@@ -452,6 +452,7 @@ def test_a_ray_that_does_not_start_is_an_error_and_the_job_resumes(batch, monkey
     assert batch()["succeeded"] == 2
 
 
+@pytest.mark.slow
 def test_ray_gives_the_same_rows_though_a_worker_is_killed(batch):
     benchmark = runpy.run_path(str(ROOT / "benchmarks/batch.py"))
     if not shutil.which("unshare") or subprocess.run([*benchmark["ISOLATED"], "true"]).returncode:

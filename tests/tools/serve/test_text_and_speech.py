@@ -27,6 +27,11 @@ import os, time
 from tensorkiln.system.deadlines import check_deadline
 from tensorkiln.tasks.embedding.passes import Passes
 from tensorkiln.tasks.speech.session import Session
+from tensorkiln.tools.serve.audio import _Turns
+
+def noted(self, work, run=_Turns.run):
+    open(os.environ["GATE"] + ".queued", "w").close()
+    return run(self, work)
 
 def gated(run):
     def held(self, given, deadline):
@@ -39,7 +44,7 @@ def gated(run):
         return run(self, given, deadline)
     return held
 
-Passes.run, Session.listen = gated(Passes.run), gated(Session.listen)
+Passes.run, Session.listen, _Turns.run = gated(Passes.run), gated(Session.listen), noted
 """
 
 
@@ -303,14 +308,15 @@ def test_what_a_request_will_hold_counts_against_the_memory(server, folder):
         assert refusal(server, TRANSCRIBE, form(("file", SOUND)), FORM).startswith("503 other requests hold")
 
 
-def test_sounds_take_turns_by_the_window(server, client, folder):
+def test_sounds_take_turns_by_the_window(client, folder):
     with ThreadPoolExecutor(2) as threads:
         with closed(folder / "gate") as reached:
             answers = [threads.submit(client.audio.transcriptions.create, model="any", file=encoded(babble(12)))]
             reached()
             (folder / "gate.passed").write_text("")
+            (folder / "gate.queued").unlink()
             answers.append(threads.submit(client.audio.transcriptions.create, model="any", file=encoded(babble(0.7))))
-            wait_until(lambda: server.metric("tensorkiln_pending_requests", model="whisper") == 2)
+            wait_until((folder / "gate.queued").exists)
         assert all(answer.result().text for answer in answers)
     assert str(round(0.7 * RATE)) in (folder / "gate.passed").read_text().split()[1:-1]
 
