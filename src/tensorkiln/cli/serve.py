@@ -23,7 +23,6 @@ from tensorkiln.cli.terminal import show, show_warning
 from tensorkiln.errors import Error
 from tensorkiln.ir.printer import printable
 from tensorkiln.model.loading import Options
-from tensorkiln.model.reading import Selection
 from tensorkiln.system.limits import machine_memory
 from tensorkiln.system.packages import require_packages
 from tensorkiln.tasks.kinds import Kind, kind_of
@@ -173,9 +172,7 @@ def _serve_frigate(address: str, models: list[str], given: ModelOptions, most_by
             raise Error(f"{risk}, as Frigate sends no password: give --allow-remote, or use ipc:// or 127.0.0.1")
         show_warning(risk)
     given.choose_backend()  # a bad option is not left for Frigate's first handshake to find
-    keywords = given.keywords()
-    selection = Selection.of(**{name: keywords.pop(name) for name in ("shapes", "outputs", "signature", "inputs")})
-    options = Options(operators=tuple(keywords.pop("operators")), selection=selection, **keywords)
+    options = Options.of(given.keywords())
     serve_frigate(endpoint, models[0] if models else None, options, most_bytes, Log(_show_now, show_warning))
 
 

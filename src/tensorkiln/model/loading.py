@@ -8,7 +8,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -87,6 +87,16 @@ class Options:
     cache: bool | None = None
     operators: tuple[CustomOperator, ...] = ()
     selection: Selection = field(default_factory=Selection)
+
+    @staticmethod
+    def of(keywords: Mapping[str, Any]) -> Options:
+        """From those of `load`, but for `preprocessing`."""
+        rest = dict(keywords)
+        chosen = {name: rest.pop(name, None) for name in ("shapes", "outputs", "signature", "inputs")}
+        selection = Selection.of(**chosen)
+        if unknown := sorted(rest.keys() - {each.name for each in fields(Options)}):
+            raise TypeError(f"there is no option {unknown[0]!r}")
+        return Options(operators=listed(rest.pop("operators", ())), selection=selection, **rest)
 
     def __post_init__(self) -> None:
         if not isinstance(self.cache, bool | None):

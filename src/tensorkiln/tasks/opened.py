@@ -15,6 +15,8 @@ from tensorkiln.model.stores import cached
 from tensorkiln.model.variants import Variants
 from tensorkiln.storage.cache import Cache
 
+WEIGHT_FORMATS = {"f32": None, "int8": "q8_0"}
+
 
 class Described(Protocol):
     def to_metadata(self) -> dict[str, str]: ...
@@ -46,7 +48,7 @@ class Opened(Generic[Description]):
         return variants
 
 
-def weight_format(weights: str | None, formats: Mapping[str, str | None]) -> str | None:
+def weight_format(weights: str | None, formats: Mapping[str, str | None] = WEIGHT_FORMATS) -> str | None:
     if weights not in (None, *formats):
         raise UnsupportedError(f"weights={weights!r}: it must be one of {', '.join(map(repr, formats))}")
     return formats[weights or "f32"]

@@ -34,12 +34,9 @@ from tensorkiln.tasks.text.folders import (
     open_folder,
 )
 
-WEIGHT_FORMATS = {"f32": None, "int8": "q8_0"}
-_EXPORTS = ("onnx/model.onnx", "model.onnx")
-
 
 def open_model(kind: Kind, name: str, weights: str | None, pooling: str | None) -> Opened[Description]:
-    format, export = weight_format(weights, WEIGHT_FORMATS), None
+    format, export = weight_format(weights), None
     if names_folder(name) or os.path.isdir(name):
         root = open_folder(name)
     elif name.endswith((".safetensors", ".json", ".gguf")):
@@ -118,7 +115,7 @@ def _choose_export(folder: Folder) -> Source | None:
     """Only where there is no checkpoint that would do."""
     if _known_family(folder) and (folder.has(INDEX) or folder.offers(WEIGHTS)):
         return None
-    return next((Source(folder.location(file)) for file in _EXPORTS if folder.offers(file)), None)
+    return Source(file) if (file := folder.export()) else None
 
 
 def _describe(root: Folder, kind: Kind, modules: Modules, limit: int | None) -> Description:

@@ -23,7 +23,6 @@ from tensorkiln.tasks.text.description import Tokenizing, interpreting
 from tensorkiln.tasks.text.families import FAMILIES, Depth, Size, read_fields, refuse_quantized, refuse_unless
 from tensorkiln.tasks.text.folders import CONFIG, TOKENIZER, Folder, names_folder, open_folder
 
-WEIGHT_FORMATS = {"f32": None, "int8": "q8_0"}
 _PIECES, _MERGES, _ADDED = "vocab.json", "merges.txt", "added_tokens.json"
 _FEATURES, _PROCESSOR, _GENERATION = "preprocessor_config.json", "processor_config.json", "generation_config.json"
 _MULTILINGUAL_TOKENS = 51_865
@@ -51,7 +50,7 @@ class Whisper(Struct, kw_only=True):
 
 
 def open_model(name: str, weights: str | None) -> Opened[Description]:
-    format = weight_format(weights, WEIGHT_FORMATS)
+    format = weight_format(weights)
     if not names_folder(name) and not os.path.isdir(name):
         if not is_container((file := Source(name)).data):
             raise UnsupportedError(f"{name} is not a .kiln file: name a Whisper checkpoint by its folder")

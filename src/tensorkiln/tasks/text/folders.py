@@ -18,6 +18,7 @@ CONFIG, GENAI_CONFIG = "config.json", "genai_config.json"
 TOKENIZER, TOKENIZER_CONFIG, WORD_PIECES = "tokenizer.json", "tokenizer_config.json", "vocab.txt"
 MODULES, SETTINGS = "modules.json", "config_sentence_transformers.json"
 """Of sentence-transformers."""
+EXPORTS = ("onnx/model.onnx", "model.onnx")
 _HUB_NAME = re.compile(r"(?:hf://|(?=[^/]+/[^/]+$))(\w[\w.-]*/\w[\w.-]*(?:@[^/]+)?)((?:/[^/]+)*)/?")
 _SMALL_FILES: tuple[str, ...] = (
     "*config.json",
@@ -46,6 +47,10 @@ class Folder:
     def offers(self, file: str) -> bool:
         """For a large one, which this downloads from the hub."""
         return hub.find(self.location(file)) is not None if self.name.startswith(hub.SCHEME) else self.has(file)
+
+    def export(self) -> str | None:
+        """The location of its ONNX file."""
+        return next((self.location(file) for file in EXPORTS if self.offers(file)), None)
 
     def inner(self, path: str) -> Folder:
         if posixpath.isabs(path) or ".." in path or "\\" in path or ":" in path:

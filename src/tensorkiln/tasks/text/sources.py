@@ -13,6 +13,7 @@ from tensorkiln.model.reading import read_program
 from tensorkiln.model.stores import compiler_fingerprint
 from tensorkiln.storage.cache import Cache
 from tensorkiln.storage.container import is_container
+from tensorkiln.tasks import opened
 from tensorkiln.tasks.kinds import folder_kind, is_gguf, saved_metadata, wrong_kind
 from tensorkiln.tasks.opened import Opened, keep_weights, weight_format
 from tensorkiln.tasks.text.checkpoint import INDEX, WEIGHTS, Checkpoint, Safetensors, open_shards
@@ -25,7 +26,7 @@ from tensorkiln.tasks.text.gguf.settings import read_config
 from tensorkiln.tasks.text.gguf.tokenizer import read_description
 from tensorkiln.tasks.text.text import Vocabulary
 
-WEIGHT_FORMATS = {"f32": None, "int8": "q8_0", "int4": "kiln4"}
+WEIGHT_FORMATS = opened.WEIGHT_FORMATS | {"int4": "kiln4"}
 _SAMPLE_TOKENS = 512
 
 

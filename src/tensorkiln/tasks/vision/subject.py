@@ -18,12 +18,11 @@ from tensorkiln.model.preprocessing.frames import computed_outputs
 from tensorkiln.model.preprocessing.metadata import declared_for
 from tensorkiln.model.preprocessing.options import Preprocessing
 from tensorkiln.model.preprocessing.picture_input import Layout, picture_port
-from tensorkiln.model.reading import Selection, listed, open_source
-from tensorkiln.tasks.text.folders import names_folder, open_folder
+from tensorkiln.model.reading import open_source
+from tensorkiln.tasks.text.folders import EXPORTS, names_folder, open_folder
 
 MASK_INPUT, SIZES_INPUT = "pixel_mask", "orig_target_sizes"
 """What the DETRs take beside the picture."""
-_EXPORTS = ("onnx/model.onnx", "model.onnx")
 
 
 @dataclass(frozen=True)
@@ -46,12 +45,7 @@ class Subject:
         preparing = {field.name: rest.pop(field.name) for field in fields(Preprocessing) if field.name in rest}
         if not isinstance(preprocessing := rest.pop("preprocessing", None) or Preprocessing(), Preprocessing):
             raise UnsupportedError(f"preprocessing={preprocessing!r}: it must be a tensorkiln.Preprocessing")
-        selection = Selection.of(
-            **{name: rest.pop(name, None) for name in ("shapes", "outputs", "signature", "inputs")}
-        )
-        if unknown := sorted(rest.keys() - {field.name for field in fields(Options)}):
-            raise TypeError(f"there is no option {unknown[0]!r}")
-        options = Options(operators=listed(rest.pop("operators", ())), selection=selection, **rest)
+        options = Options.of(rest)
         return Subject.read(_file_of(source), options, replace(preprocessing, **preparing), size)
 
     @staticmethod
@@ -84,10 +78,9 @@ def _file_of(source: Location) -> Location:
         names_folder(name := os.fsdecode(source)) or os.path.isdir(name)
     ):
         return source
-    folder = open_folder(name)
-    if not (file := next(filter(folder.offers, _EXPORTS), None)):
-        raise ModelError(f"{name} has neither {' nor '.join(_EXPORTS)}: name an ONNX, TFLite, .pt2 or .kiln file")
-    return folder.location(file)
+    if not (file := open_folder(name).export()):
+        raise ModelError(f"{name} has neither {' nor '.join(EXPORTS)}: name an ONNX, TFLite, .pt2 or .kiln file")
+    return file
 
 
 def _sides(size: Any) -> tuple[int, int]:
